@@ -1,0 +1,1 @@
+"""What diffusers, PEFT, accelerate, diffsynth and ComfyUI each need from us."""

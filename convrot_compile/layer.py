@@ -1,0 +1,193 @@
+"""The quantized Linear, and the mark on a Linear that stays float on purpose.
+
+A layer changes class in place, so that hooks, wrappers and references to it stay valid.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import ops
+from .weight import INPUT_TENSORS, ROW_TENSORS, QuantizedWeight, quantize_weight
+from .weight_view import REFUSAL, WeightView
+
+STATE_FORMAT = {"format": "convrot_compile", "version": 1}
+_TENSORS = ROW_TENSORS + INPUT_TENSORS
+
+
+class FloatLinear(nn.Linear):
+    """A Linear that was looked at and left in float.
+
+    Dynamo guards on a layer's class. Without this one, the graph of a float block would be reused for every block
+    that looks like it, and the backend would never see those.
+    """
+
+    reason: str
+    pinned: bool  # the user's own choice, which the backend does not revisit
+
+
+class QuantizedLinear(nn.Linear):
+    """Holds only plain integer parameters: every offloader moves them, and `.to(bfloat16)` cannot round them.
+
+    They are the tensors of a `QuantizedWeight`, with the fp32 ones viewed as int32.
+    """
+
+    codes: nn.Parameter
+    scales: nn.Parameter
+    offset: nn.Parameter | None
+    input_scale: nn.Parameter | None
+    input_shift: nn.Parameter | None
+    input_step: nn.Parameter | None
+    group_size: int
+    float_matmul: bool
+    float_dtype: torch.dtype  # of the weight that the codes stand for
+    float_copy: Tensor | None  # that weight, on the CPU, if it was kept
+    was_trainable: bool
+    input_family: str  # sibling layers with the same non-empty name smooth their input alike
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias = self.bias
+        if self.float_matmul:
+            return F.linear(input, self.weight.to(input.dtype), None if bias is None else bias.to(input.dtype))
+        if self.offset is not None:
+            offset = self.offset.view(torch.float32)
+            bias = offset if bias is None else offset + bias
+        device = input.device.type
+        autocast = device != "meta" and torch.is_autocast_enabled(device)
+        return ops.linear(
+            input,
+            self.codes,
+            self.scales,
+            bias,
+            torch.get_autocast_dtype(device) if autocast else input.dtype,
+            self.group_size,
+            self.input_scale,
+            self.input_shift,
+            self.input_step,
+            self.input_family,
+        )
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        def read() -> Tensor:
+            return ops.dequantize(self.codes, self.scales, self.float_dtype, self.group_size, self.input_scale)
+
+        if torch.compiler.is_compiling():
+            return read()
+        like = torch.empty(self.out_features, self.in_features, dtype=self.float_dtype, device="meta")
+        return WeightView(read, like, self.codes.device)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":
+            raise RuntimeError(REFUSAL)
+        super().register_parameter(name, param)
+
+    def quantized_weight(self) -> QuantizedWeight:
+        """The weight, sharing this layer's memory."""
+        tensors = {name: tensor.data for name in _TENSORS if (tensor := getattr(self, name)) is not None}
+        return weight_from_state(tensors, self._form())
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, group_size={self.group_size}"
+
+    def _form(self) -> dict[str, Any]:
+        return {"group_size": self.group_size, "float_matmul": self.float_matmul}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
+        self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=self.codes.device)).dtype
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        # A loader that expects a float weight only warns when it is missing, but stops at one of the wrong shape.
+        marker = json.dumps(STATE_FORMAT | self._form()).encode()
+        destination[prefix + "weight"] = torch.tensor(list(marker), dtype=torch.uint8, device="cpu")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        weight = state_dict.pop(prefix + "weight", None)
+        if weight is not None and weight.is_floating_point():
+            if any(getattr(self, name) is not None for name in INPUT_TENSORS):
+                raise RuntimeError(f"{prefix}weight is float, but the layer is calibrated: call restore_ first")
+            for name, tensor in quantize_weight(weight, self.group_size).tensors().items():
+                state_dict[prefix + name] = _as_integers(tensor)
+        elif weight is not None and (form := read_form(weight)) != self._form():
+            raise RuntimeError(f"{prefix}weight was saved with {form}, but the layer has {self._form()}")
+        if prefix + "codes" in state_dict:
+            self.float_copy, self.input_family = None, ""
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def read_form(marker: Tensor) -> dict[str, Any]:
+    """The settings in the marker that a layer's state_dict has in place of its weight."""
+    try:
+        form = json.loads(bytes(marker.tolist())) if marker.dtype == torch.uint8 and marker.dim() == 1 else None
+    except ValueError:
+        form = None
+    if not isinstance(form, dict) or {key: form.pop(key, None) for key in STATE_FORMAT} != STATE_FORMAT:
+        raise ValueError(f"expected a float weight or the marker {STATE_FORMAT}, not this {marker.dtype} tensor")
+    return form
+
+
+def weight_from_state(tensors: dict[str, Tensor], form: dict[str, Any]) -> QuantizedWeight:
+    """The weight that a layer's integer tensors and its settings describe."""
+    fields: dict[str, Any] = {name: ops.as_float(tensor) for name, tensor in tensors.items()}
+    return QuantizedWeight(**fields, **form)
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
+    return tensor.view(torch.int32) if tensor.dtype == torch.float32 else tensor
+
+
+def _clear(linear: nn.Linear) -> None:
+    """Remove the weight, in whichever form, and all that describes it."""
+    for name in ("weight", *_TENSORS):
+        linear._parameters.pop(name, None)
+    for name in (*QuantizedLinear.__annotations__, *FloatLinear.__annotations__):
+        linear.__dict__.pop(name, None)
+
+
+def install(linear: nn.Linear, weight: QuantizedWeight, keep_float: bool = False) -> QuantizedLinear:
+    """Make `linear` a quantized layer with this weight. Whatever can fail comes before the first change."""
+    if weight.shape != (linear.out_features, linear.in_features):
+        raise ValueError(f"a weight of shape {list(weight.shape)} does not fit {linear}")
+    old = linear.weight
+    with torch.inference_mode(False):
+        parameters = {
+            name: nn.Parameter(_as_integers(tensor.clone() if tensor.is_inference() else tensor), requires_grad=False)
+            for name, tensor in weight.tensors().items()
+        }
+        float_copy = old.detach().to("cpu") if keep_float else None
+    _clear(linear)
+    linear.__class__ = QuantizedLinear
+    layer = cast(QuantizedLinear, linear)
+    for name in _TENSORS:
+        layer.register_parameter(name, parameters.get(name))
+    layer.group_size, layer.float_matmul, layer.input_family = weight.group_size, weight.float_matmul, ""
+    layer.float_dtype, layer.float_copy, layer.was_trainable = old.dtype, float_copy, old.requires_grad
+    return layer
+
+
+def leave_float(linear: nn.Linear, reason: str, pinned: bool = True) -> None:
+    linear.__class__ = FloatLinear
+    marked = cast(FloatLinear, linear)
+    marked.reason, marked.pinned = reason, pinned
+
+
+def uninstall(linear: nn.Linear) -> None:
+    """Make a quantized or marked layer a plain nn.Linear again."""
+    weight = linear._parameters.get("weight")
+    if isinstance(linear, QuantizedLinear):
+        with torch.inference_mode(False):
+            if linear.float_copy is None:
+                values = linear.quantized_weight().dequantize(linear.float_dtype)
+            else:
+                values = linear.float_copy.to(linear.codes.device, linear.float_dtype)
+            weight = nn.Parameter(values, requires_grad=linear.was_trainable)
+    _clear(linear)
+    linear.__class__ = nn.Linear
+    linear._parameters = {"weight": weight, **linear._parameters}  # first, as in a new Linear

@@ -1,0 +1,48 @@
+"""How the package talks to its user: one logger and one warning class."""
+
+import logging
+import warnings
+
+log = logging.getLogger("convrot_compile")
+
+
+class ConvRotWarning(UserWarning):
+    """Something was skipped or takes a slower path than it could."""
+
+
+class _UnlessConfigured(logging.StreamHandler):
+    """Prints our lines until the application sets up logging of its own; then they propagate to that."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and len(log.handlers) == 1:
+            logging.StreamHandler().emit(record)  # a new one, because sys.stderr may have been redirected
+
+
+# Compiling changes the model, so the summary must be seen without any logging set-up.
+log.addHandler(_UnlessConfigured())
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+_said: set[str] = set()
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"convrot: {message}", ConvRotWarning, stacklevel=2)
+
+
+def info(message: str) -> None:
+    log.info("convrot: %s", message)
+
+
+def info_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        info(message)
+
+
+def first_line(error: BaseException) -> str:
+    """An exception as a phrase. Triton wraps the cause in a source listing, so the innermost one is used."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

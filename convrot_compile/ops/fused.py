@@ -1,0 +1,157 @@
+"""The ops that the passes build from `linear`. They are for inference: none has a backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.operands import Epilogue, GatedResidual, Modulation
+from . import launch
+
+
+@torch.library.custom_op("convrot::quantize", mutates_args=())
+def quantize(
+    x: Tensor,
+    group_size: int,
+    input_scale: Tensor | None = None,
+    input_shift: Tensor | None = None,
+    input_step: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 0.0,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    rows: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Codes and row steps of x, or of rms_norm(x, norm_weight, eps) * (1 + scale[rows]) + shift[rows]."""
+    modulation = None
+    if norm_weight is not None and scale is not None and shift is not None and rows is not None:
+        modulation = Modulation(norm_weight, eps, scale, shift, launch.index_per_row(rows, x))
+    smoothing = launch.smoothing(input_scale, input_shift, input_step)
+    codes, steps = launch.quantize(launch.flat(x), group_size, smoothing, modulation)
+    return codes.view(x.shape), steps.view(*x.shape[:-1], 1)
+
+
+@quantize.register_fake
+def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+
+
+def _output(x_codes: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    return x_codes.new_empty((*x_codes.shape[:-1], width), dtype=dtype)
+
+
+@torch.library.custom_op("convrot::matmul", mutates_args=())
+def matmul(
+    x_codes: Tensor,
+    x_steps: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    gate_half: int | None = None,
+    lora_down: Tensor | None = None,
+    lora_up: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """The dequantized product; then, each if given: + lora_down @ lora_up.T, SwiGLU, residual + gate[rows] * it."""
+    out = _matmul_output(x_codes, x_steps, codes, scales, bias, dtype, gate_half)
+    epilogue = Epilogue(launch.low_rank(lora_down, lora_up, dtype), gate_half, launch.gated(residual, gate, rows))
+    weights = [launch.weight(codes, scales, bias)]
+    launch.matmul(launch.flat(x_codes), launch.flat(x_steps), weights, [launch.flat(out)], epilogue)
+    return out
+
+
+@matmul.register_fake
+def _matmul_output(
+    x_codes: Tensor,
+    x_steps: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    gate_half: int | None = None,
+    *_: Any,
+) -> Tensor:
+    return _output(x_codes, codes.shape[0] if gate_half is None else codes.shape[0] // 2, dtype)
+
+
+@torch.library.custom_op("convrot::qkv", mutates_args=())
+def qkv(
+    x_codes: Tensor,
+    x_steps: Tensor,
+    codes: list[Tensor],
+    scales: list[Tensor],
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    lora_down: Tensor | None = None,
+    lora_up: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Three products of one input in one launch. The weights stay apart; the small operands are concatenated."""
+    outs = _qkv_outputs(x_codes, x_steps, codes, scales, dtype)
+    biases = [None] * 3 if bias is None else bias.chunk(3)
+    weights = [launch.weight(*part) for part in zip(codes, scales, biases, strict=True)]
+    epilogue = Epilogue(launch.low_rank(lora_down, lora_up, dtype))
+    launch.matmul(launch.flat(x_codes), launch.flat(x_steps), weights, [launch.flat(out) for out in outs], epilogue)
+    return outs
+
+
+@qkv.register_fake
+def _qkv_outputs(
+    x_codes: Tensor, x_steps: Tensor, codes: list[Tensor], scales: list[Tensor], dtype: torch.dtype, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = (_output(x_codes, part.shape[0], dtype) for part in codes)
+    return q, k, v
+
+
+def chunk_rows(device: torch.device) -> int:
+    """One row of tiles for each multiprocessor, so that every chunk is a whole number of waves at any width."""
+    return 128 * (torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 32)
+
+
+@torch.library.custom_op("convrot::mlp", mutates_args=())
+def mlp(
+    x_codes: Tensor,
+    x_steps: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    up_codes: Tensor,
+    up_scales: Tensor,
+    up_bias: Tensor | None,
+    gate_half: int,
+    group_size: int,
+    input_scale: Tensor | None = None,
+    input_shift: Tensor | None = None,
+    input_step: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """matmul(quantize(SwiGLU of the `up` product)), in chunks of rows: the wide hidden state never exists whole."""
+    out = _mlp_output(x_codes, x_steps, codes, scales, bias, dtype)
+    up, down = launch.weight(up_codes, up_scales, up_bias), launch.weight(codes, scales, bias)
+    smoothing, gated = launch.smoothing(input_scale, input_shift, input_step), launch.gated(residual, gate, rows)
+    x_codes, x_steps, size = launch.flat(x_codes), launch.flat(x_steps), chunk_rows(out.device)
+
+    def hidden(chunk: slice) -> Tensor:
+        state = _output(x_codes[chunk], codes.shape[1], dtype)
+        launch.matmul(x_codes[chunk], x_steps[chunk], [up], [state], Epilogue(gate_half=gate_half))
+        return state
+
+    for start in range(0, len(x_codes), size):
+        chunk = slice(start, start + size)
+        epilogue = Epilogue(gated=gated and GatedResidual(gated.residual[chunk], gated.gate, gated.rows[chunk]))
+        launch.matmul(
+            *launch.quantize(hidden(chunk), group_size, smoothing, None), [down], [launch.flat(out)[chunk]], epilogue
+        )
+    return out
+
+
+@mlp.register_fake
+def _mlp_output(
+    x_codes: Tensor, x_steps: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype, *_: Any
+) -> Tensor:
+    return _output(x_codes, codes.shape[0], dtype)

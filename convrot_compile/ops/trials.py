@@ -1,0 +1,194 @@
+"""For each kernel: what makes a variant of it, which settings to try, and the small input that it is checked on.
+
+The inputs are random, not the caller's: zeros (a new LoRA) or NaN would let a wrong kernel pass.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import reference
+from ..kernels.operands import Epilogue, GatedResidual, LowRank, Modulation, Smoothing, Weight
+from . import dispatch
+from .dispatch import Kernel, Trial
+
+# (rows, columns, depth of a tile; warps; stages). Best on an H100 among those that use no Hopper instruction.
+SAFE_TILES = (128, 128, 128, 4, 3)
+# For other cards. Consumer cards have 99 KiB of shared memory and AMD's 64 KiB; a setting that needs more drops out.
+TILES = (
+    SAFE_TILES,
+    (128, 256, 128, 8, 3),
+    (128, 256, 64, 8, 4),
+    (256, 128, 64, 8, 4),
+    (128, 128, 64, 4, 4),
+    (128, 128, 64, 8, 2),
+)
+_TIMED_ROWS = 4096
+_WIDEST_ROW = 65536  # the quantize kernel holds a whole row in registers
+
+
+class _Random:
+    """Seeded tensors that leave the global generators, and so the user's video, as they are."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(0)
+
+    def normal(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device, dtype=torch.float32).to(dtype)
+
+    def positive(self, *shape: int) -> Tensor:
+        return 0.5 + torch.rand(shape, generator=self.generator, device=self.device, dtype=torch.float32)
+
+    def integers(self, dtype: torch.dtype, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, device=self.device, dtype=dtype)
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    """Two correct results differ by one rounding to this dtype, plus fp32's own noise over a few operations."""
+    return torch.finfo(dtype).eps + 1e-5
+
+
+class Quantize(NamedTuple):
+    width: int
+    dtype: torch.dtype
+    group_size: int
+    smoothed: tuple[bool, ...]
+    modulation_dtypes: tuple[torch.dtype, ...]
+
+    @classmethod
+    def of(cls, x: Tensor, group_size: int, smoothing: Smoothing, modulation: Modulation | None) -> "Quantize":
+        dtypes = (modulation.weight.dtype, modulation.scale.dtype, modulation.shift.dtype) if modulation else ()
+        return cls(x.shape[1], x.dtype, group_size, tuple(tensor is not None for tensor in smoothing), dtypes)
+
+    def inputs(self, device: torch.device, rows: int) -> tuple[Tensor, int, Smoothing, Modulation | None]:
+        random, width = _Random(device), self.width
+        x = random.normal(self.dtype, rows, width) * random.positive(rows, 1).to(self.dtype)
+        given = random.positive(width), random.normal(torch.float32, width), random.positive(1) / 16
+        smoothing = Smoothing(*(tensor if used else None for tensor, used in zip(given, self.smoothed, strict=True)))
+        modulation = None
+        if self.modulation_dtypes:
+            weight, scale, shift = (random.normal(dtype, 3, width) for dtype in self.modulation_dtypes)
+            modulation = Modulation(weight[0], 1e-2, scale, shift, random.integers(torch.int64, 0, 3, rows))
+        return x, self.group_size, smoothing, modulation
+
+    def trial(self, device: torch.device) -> Trial:
+        inputs = self.inputs(device, 67)
+        want_codes, want_steps = reference.quantize(*inputs)
+
+        def check(run: Callable[..., Any]) -> str | None:
+            codes, steps = run(*inputs)
+            # A value near a tie may round either way, and so may each element of a prologue's 16-bit result.
+            distance = (codes.float() - want_codes).abs()
+            if distance.max() > 1 or distance.mean() > 0.15:
+                return f"{int(distance.count_nonzero())} of {codes.numel()} codes differ from the reference"
+            return dispatch.mismatch(steps, want_steps, _rounding(self.dtype))
+
+        kernels = [Kernel.lazy("Triton", "quantize", "quantize")]
+        if self.dtype != torch.float32:
+            kernels.append(Kernel.lazy("Triton without tensor cores", "quantize", "quantize", tensor_cores=False))
+        return Trial(kernels if self.width <= _WIDEST_ROW else [], check)
+
+
+class Matmul(NamedTuple):
+    shape: tuple[int, ...]
+    parts: int
+    dtype: torch.dtype
+    bias_dtype: torch.dtype | None
+    rank: int
+    gate_half: int | None
+    gated_dtypes: tuple[torch.dtype, ...]
+
+    @classmethod
+    def of(cls, weights: Sequence[Weight], dtype: torch.dtype, epilogue: Epilogue) -> "Matmul":
+        (codes, _, bias), (low_rank, gate_half, gated) = weights[0], epilogue
+        bias_dtype, rank = None if bias is None else bias.dtype, low_rank.up.shape[1] if low_rank else 0
+        dtypes = (gated.residual.dtype, gated.gate.dtype) if gated else ()
+        return cls(tuple(codes.shape), len(weights), dtype, bias_dtype, rank, gate_half, dtypes)
+
+    def inputs(self, device: torch.device, rows: int) -> tuple[Tensor, Tensor, list[Weight], list[Tensor], Epilogue]:
+        random, (n, k) = _Random(device), self.shape
+        width = n if self.gate_half is None else n // 2
+        weights = [
+            Weight(
+                random.integers(torch.int8, -128, 128, n, k),
+                random.positive(n, 1) / (74 * k**0.5),  # uniform codes have an RMS of 74, so outputs are near 1
+                self.bias_dtype and random.normal(self.bias_dtype, n),
+            )
+            for _ in range(self.parts)
+        ]
+        low_rank = gated = None
+        if self.rank:
+            up = random.normal(self.dtype, self.parts * n, self.rank) / self.rank**0.5
+            low_rank = LowRank(random.normal(self.dtype, rows, self.parts * self.rank), up)
+        if self.gated_dtypes:
+            residual, gate = (random.normal(dtype, rows, width) for dtype in self.gated_dtypes)
+            gated = GatedResidual(residual, gate[:3], random.integers(torch.int64, 0, 3, rows))
+        outs = [torch.empty(rows, width, dtype=self.dtype, device=device) for _ in weights]
+        codes, steps = random.integers(torch.int8, -127, 128, rows, k), random.positive(rows, 1) / 74
+        return codes, steps, weights, outs, Epilogue(low_rank, self.gate_half, gated)
+
+    def candidates(self, capability: tuple[int, int] | None) -> list[Kernel]:
+        n, k = self.shape
+        portable = [
+            Kernel.lazy("Triton {}x{}x{}, {} warps, {} stages".format(*tiles), "matmul", "matmul", tiles=tiles)
+            for tiles in TILES
+        ]
+        # The copy engine needs rows of whole 16 bytes, and these two kernels stage 16-bit outputs.
+        if capability is None or capability < (9, 0) or n % 16 or k % 16 or self.dtype == torch.float32:
+            return portable
+        if capability[0] == 12:  # consumer Blackwell: too little shared memory for the large tiles
+            return portable
+        tma = Kernel.lazy("Triton TMA", "matmul_tma", "matmul")
+        if capability[0] == 9:
+            return [Kernel.lazy("Gluon", "matmul_gluon", "matmul"), tma, portable[0]]
+        return [*portable, tma]
+
+    def trial(self, device: torch.device) -> Trial:
+        # On a GPU, enough tiles that a persistent kernel's programs each take several.
+        codes, steps, weights, wanted, epilogue = self.inputs(device, 1037 if device.type == "cuda" else 133)
+        reference.matmul(codes, steps, weights, wanted, epilogue)
+
+        def check(run: Callable[..., Any]) -> str | None:
+            outs = [torch.full_like(want, torch.nan) for want in wanted]
+            run(codes, steps, weights, outs, epilogue)
+            faults = (dispatch.mismatch(*pair, _rounding(self.dtype)) for pair in zip(outs, wanted, strict=True))
+            return next(filter(None, faults), None)
+
+        def workload() -> Callable[[Callable[..., Any]], Any]:
+            inputs = self.inputs(device, _TIMED_ROWS)
+            return lambda run: run(*inputs)
+
+        capability = dispatch.capability(device)
+        measured = device.type != "cuda" or (capability is not None and capability[0] == 9)
+        return Trial(self.candidates(capability), check, None if measured else workload)
+
+
+class NormRope(NamedTuple):
+    heads: int
+    dim: int
+    turned: int
+    in_place: bool
+    dtypes: tuple[torch.dtype, ...]
+
+    @classmethod
+    def of(cls, x: Tensor, out: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> "NormRope":
+        in_place = x.data_ptr() == out.data_ptr()
+        return cls(x.shape[2], x.shape[3], cos.shape[1], in_place, (x.dtype, weight.dtype, cos.dtype, sin.dtype))
+
+    def trial(self, device: torch.device) -> Trial:
+        random, rows = _Random(device), 5
+        x = random.normal(self.dtypes[0], 2, rows, self.heads, self.dim)
+        cos, sin = (random.normal(dtype, rows, self.turned) for dtype in self.dtypes[2:])
+        rest = random.normal(self.dtypes[1], self.dim), 1e-2, cos, sin
+
+        def result(run: Callable[..., Any]) -> Tensor:
+            out = x.clone() if self.in_place else torch.full_like(x, torch.nan)
+            run(out if self.in_place else x, out, *rest)
+            return out
+
+        compare = functools.partial(dispatch.mismatch, want=result(reference.norm_rope), tolerance=_rounding(x.dtype))
+        return Trial([Kernel.lazy("Triton", "heads", "norm_rope")], lambda run: compare(result(run)))

@@ -1,0 +1,68 @@
+"""The options, shared by the backend's `options=` and by the functions' keywords."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from .kernels.rotation import check_group_size
+
+# The passes that can be switched off. passes/__init__.py gives their order.
+FUSIONS = ("lora", "norm", "swiglu", "residual", "qkv", "mlp", "norm_rope")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See docs/options.md."""
+
+    include: Sequence[str] | None = None
+    exclude: Sequence[str] = ()
+    group_size: int = 256
+    keep_float: bool = False
+    disable: Sequence[str] = ()
+    attention: Literal["float", "int8"] = "float"
+    bits: Literal[4, 6, 8] = 8
+    compute: Literal["int8", "fp8"] = "int8"
+
+    def __post_init__(self) -> None:
+        for name in ("include", "exclude", "disable"):
+            if name != "include" or self.include is not None:
+                object.__setattr__(self, name, _strings(name, getattr(self, name)))
+        check_group_size(self.group_size)
+        for fusion in self.disable:
+            if fusion not in FUSIONS:
+                raise ValueError(unknown("pass", fusion, FUSIONS))
+        for name, allowed in _CHOICES.items():
+            value = getattr(self, name)
+            if not any(type(value) is type(choice) and value == choice for choice in allowed):
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> "Options":
+        """Options from keywords. Names in `others` are valid too, and are left to the caller."""
+        ours = [field.name for field in dataclasses.fields(cls)]
+        valid = [*ours, *others]
+        for name in given:
+            if name not in valid:
+                raise ValueError(f"{unknown('option', name, valid)} convrot's options are {', '.join(ours)}.")
+        return cls(**{name: value for name, value in given.items() if name in ours})
+
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "keep_float": (False, True),
+    "attention": ("float", "int8"),
+    "bits": (4, 6, 8),
+    "compute": ("int8", "fp8"),
+}
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
+    (nearest,) = difflib.get_close_matches(str(name), list(valid), n=1, cutoff=0)
+    return f"unknown {kind} {name!r}. Did you mean {nearest!r}?"
+
+
+def _strings(name: str, value: Any) -> tuple[str, ...]:
+    items = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"{name} must be a string or a list of strings, not {value!r}")
+    return items

@@ -1,0 +1,178 @@
+"""Every use of a private torch API. It is tested on torch 2.11, 2.13 and 2.14."""
+
+import hashlib
+import importlib.metadata
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+import torch._inductor
+from torch import Tensor, fx, nn
+from torch._dynamo import eval_frame, exc
+from torch._dynamo.backends import registry
+from torch._guards import detect_fake_mode
+from torch.utils import _pytree
+
+T = TypeVar("T", bound=Tensor)
+
+# Tensors and operators
+
+map_only = _pytree.tree_map_only
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> T:
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)  # type: ignore[return-value]
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def operator_mutates(op: Any) -> bool:
+    overloads = [getattr(op, name) for name in op.overloads()] if isinstance(op, torch._ops.OpOverloadPacket) else [op]
+    return any(overload._schema.is_mutable for overload in overloads)
+
+
+def bind_operator(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of an operator's arguments by name, in order, defaults included."""
+    return {
+        argument.name: args[i] if i < len(args) else kwargs.get(argument.name, argument.default_value)
+        for i, argument in enumerate(op._schema.arguments)
+    }
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    bound = bind_operator(op, args, kwargs)
+    return _pytree.tree_leaves([bound[a.name] for a in op._schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def call_on_fakes(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run a function on the shapes and dtypes that Dynamo traced with."""
+    mode = detect_fake_mode((args, kwargs))
+    assert mode is not None
+    with mode, torch.no_grad():
+        return function(*args, **kwargs)
+
+
+# Dynamo
+
+
+class Retrace(exc.UnspecializeRestartAnalysis, exc.TensorifyScalarRestartAnalysis):
+    """Makes Dynamo trace the frame again.
+
+    The first base clears its speculation log; the second is the only restart that a backend may raise. Should a
+    torch release stop honouring it, the user sees this exception, so its text says what to do.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(
+            "convrot converted the weights, but this version of torch did not trace the model again. "
+            "Call convrot_compile.quantize_(model) before torch.compile.",
+            restart_reason="convrot converted the model's layers",
+        )
+
+
+def register_backend(name: str, entry_point: str) -> None:
+    """What the installed entry point does, for a checkout that is not installed. Doing both is harmless."""
+    entry = importlib.metadata.EntryPoint(name, entry_point, "torch_dynamo_backends")
+    registry._BACKENDS.setdefault(name, entry)
+
+
+def skip_frame(function: Callable[..., Any]) -> None:
+    """Dynamo compiles what this function calls, as if it had been called directly."""
+    eval_frame.skip_code(function.__code__)
+
+
+def _backend_call(compiled: object) -> tuple[object, dict[str, Any]] | None:
+    """The backend and keywords that a result of torch.compile(function) was made with."""
+    cells = inspect.getclosurevars(compiled).nonlocals if _is_compile_wrapper(compiled) else {}  # type: ignore[arg-type]
+    wrapper = getattr(cells.get("self"), "callback", None)
+    while wrapper is not None and not isinstance(wrapper, torch._TorchCompileWrapper):
+        wrapper = getattr(wrapper, "_torchdynamo_orig_backend", None)
+    return None if wrapper is None else (wrapper.compiler_fn, wrapper.kwargs)
+
+
+def _is_compile_wrapper(function: object) -> bool:
+    return inspect.isfunction(function) and function.__code__.co_name == "compile_wrapper"
+
+
+def compiled_with(module: nn.Module) -> tuple[object, dict[str, Any]] | None:
+    """The backend and keywords of a torch.compile wrapper, or of a module that was compiled in place."""
+    return _backend_call(module.__dict__.get("_compiled_call_impl")) or _backend_call(module.__dict__.get("forward"))
+
+
+def uncompile(module: nn.Module) -> None:
+    """Make a module for which `compiled_with` has an answer run eagerly."""
+    if _backend_call(module.__dict__.get("_compiled_call_impl")):
+        module._compiled_call_impl = None
+    if _backend_call(forward := module.__dict__.get("forward")):
+        wrapped = module._orig_mod.__call__ if isinstance(module, eval_frame.OptimizedModule) else forward.__wrapped__  # type: ignore[union-attr]
+        module.forward = wrapped
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while isinstance(module, eval_frame.OptimizedModule):
+        module = module._orig_mod
+    return module
+
+
+def running_modules() -> Iterator[tuple[nn.Module, bool]]:
+    """The modules that are being called, innermost first, each with whether it runs inside torch.compile."""
+    inside = True
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) is not None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == eval_frame.__file__:
+            inside = False
+        elif frame.f_code is nn.Module._call_impl.__code__:
+            yield frame.f_locals["self"], inside
+
+
+# Inductor
+
+
+def inductor_option_names() -> list[str]:
+    from torch._inductor import config
+
+    return list(config.get_config_copy())
+
+
+def inductor_mode(mode: str) -> dict[str, Any]:
+    return torch._inductor.list_mode_options(mode)
+
+
+def inductor_compile(graph: fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    # A cached graph holds the shapes and gradients of our ops, which torch's own cache key knows nothing of.
+    source = b"".join(file.read_bytes() for file in sorted(Path(__file__).with_name("ops").glob("*.py")))
+    tag = f"{torch.compiler.config.cache_key_tag} convrot {hashlib.sha256(source).hexdigest()}"
+    with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+        return torch._inductor.compile(graph, inputs, options)  # type: ignore[return-value]
+
+
+def inductor_obstacle(error: BaseException) -> BaseException | None:
+    """The cause of a failed compilation, if it is this machine's tools and not the graph."""
+    from torch._inductor import exc as failures
+
+    missing = (
+        failures.InvalidCxxCompiler,
+        failures.CppCompileError,
+        failures.TritonMissing,
+        failures.GPUTooOldForTriton,
+    )
+    cause: BaseException | None = error
+    while cause is not None:
+        # These have no class of their own: MSVC, Triton's C compiler, or Inductor's support of the device is missing.
+        phrases = ("Compiler: cl is not found", "Failed to find C compiler", "not supported by Inductor")
+        if isinstance(cause, missing) or any(phrase in str(cause) for phrase in phrases):
+            return cause
+        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+    return None
+
+
+def reset_cuda_graphs() -> None:
+    if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) is not None:
+        trees.reset_cudagraph_trees()
