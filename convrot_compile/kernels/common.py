@@ -1,0 +1,32 @@
+"""Small pieces that several Triton kernels and their launchers share."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def aligned(tensor: Tensor | None, strided_rows: bool = False) -> Tensor | None:
+    """The tensor, or a copy if it is not contiguous from a 16-byte boundary. `strided_rows` allows gaps between rows.
+
+    Triton compiles a kernel for each alignment, so this keeps every call on the one binary that was checked.
+    """
+    if tensor is None:
+        return None
+    gaps_fit = strided_rows and tensor.stride(1) == 1 and tensor.stride(0) % 16 == 0 and tensor.shape[1] % 16 == 0
+    if tensor.data_ptr() % 16 == 0 and (gaps_fit or tensor.is_contiguous()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def row_stride(matrix: Tensor | None) -> int | None:
+    """A single row's stride is arbitrary, and must not reach a kernel's specialization."""
+    return None if matrix is None else matrix.stride(0) if len(matrix) > 1 else matrix.shape[1]
+
+
+@triton.jit
+def gather_rows(table, stride, table_rows, index, columns, mask):  # type: ignore[no-untyped-def]
+    """table[index, columns] in fp32. An index outside the table gives NaN, not a neighbour's memory."""
+    inside = ((index >= 0) & (index < table_rows))[:, None]
+    values = tl.load(table + (index.to(tl.int32) * stride)[:, None] + columns, mask=mask & inside, other=0.0)
+    return values.to(tl.float32) + tl.where(inside, 0.0, float("nan"))

@@ -1,0 +1,102 @@
+"""The int8 matmul with its epilogues in plain Triton, for every GPU."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .common import aligned
+from .epilogue import add_residual, dequantize, locate, padded_low_rank, pick, shared_arguments, swiglu
+from .operands import NO_EPILOGUE, Epilogue, Weight
+
+
+@triton.jit(do_not_specialize=["M", "table_rows"])
+def _matmul(
+    codes,
+    weights,
+    outs,
+    down,
+    up,
+    steps,
+    scales,
+    biases,
+    gated,
+    table_rows,
+    M,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    RANK: tl.constexpr,
+    GATE_HALF: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    WIDTH: tl.constexpr = N if GATE_HALF is None else N // 2
+    i, part, j = locate(tl.program_id(0), tl.cdiv(M, BM), (N + BN - 1) // BN, len(weights))
+    rows = i * BM + tl.arange(0, BM)
+    columns = j * BN + tl.arange(0, BN)
+    if GATE_HALF is not None:
+        # A value and its gate become neighbours, which the tensor cores leave in the same thread.
+        columns = columns // 2 + ((columns % 2) ^ (1 - GATE_HALF)) * WIDTH
+    # Rows and columns past the edge read valid ones, so the loop needs no mask; they are not stored.
+    x_rows, w_rows = (rows % M).to(tl.int64), (columns % N).to(tl.int64)
+
+    k = tl.arange(0, BK)
+    a = codes + x_rows[:, None] * K + k[None, :]
+    b = pick(weights, part) + w_rows[None, :] * K + k[:, None]
+    total = tl.zeros((BM, BN), tl.int32)
+    for start in range(0, K, BK):
+        if K % BK == 0:
+            total = tl.dot(tl.load(a), tl.load(b), total, out_dtype=tl.int32)
+        else:
+            left = K - start
+            total = tl.dot(
+                tl.load(a, k[None, :] < left, 0), tl.load(b, k[:, None] < left, 0), total, out_dtype=tl.int32
+            )
+        a += BK
+        b += BK
+
+    y = dequantize(total, tl.load(steps + rows, rows < M, 0.0), scales, biases, part, columns, N)
+    if RANK > 0:
+        r = tl.arange(0, 32)
+        for start in range(0, RANK, 32):
+            down_tile = tl.load(down + (x_rows[:, None] * len(weights) + part) * RANK + start + r[None, :])
+            up_tile = tl.load(up + (part * N + w_rows[None, :]) * RANK + start + r[:, None])
+            y = tl.dot(down_tile, up_tile, y, input_precision="ieee")
+    if GATE_HALF is not None:
+        value, gate = y.reshape(BM, BN // 2, 2).split()
+        y = swiglu(value, gate)
+    out_columns = j * y.shape[1] + tl.arange(0, y.shape[1])
+    y = add_residual(y, gated, table_rows, rows, out_columns, M, WIDTH)
+    out = pick(outs, part) + rows.to(tl.int64)[:, None] * WIDTH + out_columns[None, :]
+    tl.store(out, y.to(out.dtype.element_ty), (rows < M)[:, None] & (out_columns < WIDTH)[None, :])
+
+
+def matmul(
+    codes: Tensor,
+    steps: Tensor,
+    weights: Sequence[Weight],
+    outs: Sequence[Tensor],
+    epilogue: Epilogue = NO_EPILOGUE,
+    *,
+    tiles: tuple[int, int, int, int, int],
+) -> None:
+    """See `reference.matmul`. `tiles` is a tile's rows, columns and depth, then the warps and the stages."""
+    tile_rows, tile_columns, depth, warps, stages = tiles
+    down, up, rank = padded_low_rank(epilogue.low_rank, len(weights))
+    grid = triton.cdiv(len(codes), tile_rows) * triton.cdiv(len(weights[0].codes), tile_columns) * len(weights)
+    _matmul[(grid,)](
+        aligned(codes),
+        tuple(aligned(weight.codes) for weight in weights),
+        tuple(outs),
+        down,
+        up,
+        **shared_arguments(steps, weights, epilogue),
+        RANK=rank,
+        BM=tile_rows,
+        BN=tile_columns,
+        BK=depth,
+        num_warps=warps,
+        num_stages=stages,
+    )

@@ -1,0 +1,209 @@
+"""The int8 matmul for Hopper, in Gluon: one warp copies tiles into a ring while eight multiply them.
+
+`tl.dot` waits for each int8 product on Hopper; here one stays in flight, which is 15% faster on an H200. A tile is
+two halves of 128 x 128. Each slot of the ring has two barriers: `full` once its copies have landed, `free` once its
+products are done. Both sides count steps in the same order, and a step's number gives its slot and phase.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from .common import aligned
+from .epilogue import (
+    add_residual,
+    dequantize,
+    halves,
+    locate,
+    padded_low_rank,
+    persistent_programs,
+    pick,
+    shared_arguments,
+    swiglu,
+)
+from .operands import NO_EPILOGUE, Epilogue, Weight
+
+T = gl.constexpr(128)  # rows of a tile, columns of a half, and bytes of K in a step
+STAGES = gl.constexpr(4)
+
+
+@gluon.jit
+def _fetch(step, a, m, a_start, b, left, right, pipe, BYTES: gl.constexpr):
+    """Queue the steps of one product: rows from m of a, by rows from left and from right of b."""
+    ring, full, free = pipe
+    for k in range(0, BYTES, T):
+        slot = step % STAGES
+        mbarrier.wait(free.index(slot), (step // STAGES + 1) & 1)
+        mbarrier.expect(full.index(slot), 3 * T * T)
+        tma.async_copy_global_to_shared(a, [m, a_start + k], full.index(slot), ring.index(3 * slot))
+        tma.async_copy_global_to_shared(b, [left, k], full.index(slot), ring.index(3 * slot + 1))
+        tma.async_copy_global_to_shared(b, [right, k], full.index(slot), ring.index(3 * slot + 2))
+        step += 1
+    return step
+
+
+@gluon.jit
+def _produce(
+    codes, weights, low_rank, pipe, M, N: gl.constexpr, K: gl.constexpr, RANK: gl.constexpr, GATE_HALF: gl.constexpr
+):
+    COLUMN_TILES: gl.constexpr = (N + 2 * T - 1) // (2 * T)
+    step = 0
+    for tile in range(gl.program_id(0), gl.cdiv(M, T) * COLUMN_TILES * len(weights), gl.num_programs(0)):
+        i, part, j = locate(tile, gl.cdiv(M, T), COLUMN_TILES, len(weights))
+        left, right = halves(j, N, T, GATE_HALF)
+        step = _fetch(step, codes, i * T, 0, pick(weights, part), left, right, pipe, K)
+        if RANK > 0:  # the 16-bit factors travel through the same ring, as bytes
+            down, up = low_rank
+            step = _fetch(step, down, i * T, part * 2 * RANK, up, part * N + left, part * N + right, pipe, 2 * RANK)
+
+
+@gluon.jit
+def _multiply(step, pipe, LAYOUT: gl.constexpr, K: gl.constexpr):
+    ring, full, free = pipe
+    lo = warpgroup_mma_init(gl.zeros((T, T), gl.int32, LAYOUT))
+    hi = warpgroup_mma_init(gl.zeros((T, T), gl.int32, LAYOUT))
+    for k in range(0, K, T):
+        slot = step % STAGES
+        mbarrier.wait(full.index(slot), step // STAGES & 1)
+        lo = warpgroup_mma(ring.index(3 * slot), ring.index(3 * slot + 1).permute((1, 0)), lo, is_async=True)
+        hi = warpgroup_mma(ring.index(3 * slot), ring.index(3 * slot + 2).permute((1, 0)), hi, is_async=True)
+        lo_sum, hi_sum = warpgroup_mma_wait(2, deps=(lo, hi))  # the step before this one is done
+        lo, hi = warpgroup_mma_init(lo_sum), warpgroup_mma_init(hi_sum)
+        mbarrier.arrive(free.index((step + STAGES - 1) % STAGES), pred=k > 0)
+        step += 1
+    lo_total, hi_total = warpgroup_mma_wait(0, deps=(lo, hi))
+    mbarrier.arrive(free.index((step + STAGES - 1) % STAGES))
+    return step, lo_total, hi_total
+
+
+@gluon.jit
+def _as_floats(tile, DTYPE: gl.constexpr):
+    """128 bytes of a row are 64 16-bit values, under the same swizzle."""
+    return tile._reinterpret(DTYPE, [T, T // 2], gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+
+
+@gluon.jit
+def _add_low_rank(step, lo, hi, pipe, DTYPE: gl.constexpr, RANK: gl.constexpr):
+    ring, full, free = pipe
+    given: gl.constexpr = lo.type.layout
+    layout: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[8, 1], instr_shape=[16, 128, 16])
+    lo, hi = gl.convert_layout(lo, layout, assert_trivial=True), gl.convert_layout(hi, layout, assert_trivial=True)
+    for _ in range(0, 2 * RANK, T):
+        slot = step % STAGES
+        mbarrier.wait(full.index(slot), step // STAGES & 1)
+        down = _as_floats(ring.index(3 * slot), DTYPE)
+        lo = warpgroup_mma(down, _as_floats(ring.index(3 * slot + 1), DTYPE).permute((1, 0)), lo)
+        hi = warpgroup_mma(down, _as_floats(ring.index(3 * slot + 2), DTYPE).permute((1, 0)), hi)
+        mbarrier.arrive(free.index(slot))
+        step += 1
+    return step, gl.convert_layout(lo, given, assert_trivial=True), gl.convert_layout(hi, given, assert_trivial=True)
+
+
+@gluon.jit
+def _store(y, out, staging, m, n):
+    tma.store_wait(0)
+    staging.store(y.to(out.dtype))
+    fence_async_shared()
+    tma.async_copy_shared_to_global(out, [m, n], staging)
+
+
+@gluon.jit
+def _consume(
+    outs, staging, operands, pipe, M, N: gl.constexpr, K: gl.constexpr, RANK: gl.constexpr, GATE_HALF: gl.constexpr
+):
+    steps, scales, biases, gated, table_rows = operands
+    COLUMN_TILES: gl.constexpr = (N + 2 * T - 1) // (2 * T)
+    layout: gl.constexpr = gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[8, 1], instr_shape=[16, 128, 32])
+    span = gl.arange(0, T, gl.SliceLayout(0, layout))
+    step = 0
+    for tile in range(gl.program_id(0), gl.cdiv(M, T) * COLUMN_TILES * len(outs), gl.num_programs(0)):
+        i, part, j = locate(tile, gl.cdiv(M, T), COLUMN_TILES, len(outs))
+        left, right = halves(j, N, T, GATE_HALF)
+        rows = i * T + gl.arange(0, T, gl.SliceLayout(1, layout))
+        row_steps = gl.load(steps + rows, mask=rows < M, other=0.0)
+        step, lo_total, hi_total = _multiply(step, pipe, layout, K)
+        lo = dequantize(lo_total, row_steps, scales, biases, part, left + span, N)
+        hi = dequantize(hi_total, row_steps, scales, biases, part, right + span, N)
+        if RANK > 0:
+            step, lo, hi = _add_low_rank(step, lo, hi, pipe, staging.dtype, RANK)
+        out = pick(outs, part)
+        if GATE_HALF is None:
+            _store(add_residual(lo, gated, table_rows, rows, left + span, M, N), out, staging, i * T, left)
+            _store(add_residual(hi, gated, table_rows, rows, right + span, M, N), out, staging, i * T, right)
+        else:
+            y = add_residual(swiglu(lo, hi), gated, table_rows, rows, j * T + span, M, N // 2)
+            _store(y, out, staging, i * T, j * T)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["M", "table_rows"])
+def _matmul(
+    codes,
+    weights,
+    outs,
+    low_rank,
+    steps,
+    scales,
+    biases,
+    gated,
+    table_rows,
+    M,
+    N: gl.constexpr,
+    K: gl.constexpr,
+    RANK: gl.constexpr,
+    GATE_HALF: gl.constexpr,
+):
+    ring = gl.allocate_shared_memory(gl.int8, [3 * STAGES, T, T], codes.layout)
+    staging = gl.allocate_shared_memory(outs[0].dtype, [T, T], outs[0].layout)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(STAGES):
+        mbarrier.init(full.index(i), count=1)
+        mbarrier.init(free.index(i), count=1)
+    pipe = ring, full, free
+    gl.warp_specialize(
+        [
+            (_consume, (outs, staging, (steps, scales, biases, gated, table_rows), pipe, M, N, K, RANK, GATE_HALF)),
+            (_produce, (codes, weights, low_rank, pipe, M, N, K, RANK, GATE_HALF)),
+        ],
+        [1],  # the producer's warps
+        [40],  # and its registers
+    )
+
+
+_DTYPES = {torch.int8: gl.int8, torch.float16: gl.float16, torch.bfloat16: gl.bfloat16}
+
+
+def _describe(matrix: Tensor) -> TensorDescriptor:
+    block = [T.value, T.value]
+    return TensorDescriptor.from_tensor(
+        matrix, block, gl.NVMMASharedLayout.get_default_for(block, _DTYPES[matrix.dtype])
+    )
+
+
+def matmul(
+    codes: Tensor, steps: Tensor, weights: Sequence[Weight], outs: Sequence[Tensor], epilogue: Epilogue = NO_EPILOGUE
+) -> None:
+    """See `reference.matmul`. Outputs are 16-bit, and both sides of a weight are multiples of 16."""
+    down, up, rank = padded_low_rank(epilogue.low_rank, len(weights))
+    _matmul[(persistent_programs(codes.device),)](
+        _describe(aligned(codes)),
+        tuple(_describe(aligned(weight.codes)) for weight in weights),
+        tuple(map(_describe, outs)),
+        None if down is None or up is None else (_describe(down.view(torch.int8)), _describe(up.view(torch.int8))),
+        **shared_arguments(steps, weights, epilogue),
+        RANK=rank,
+        num_warps=8,
+    )

@@ -1,0 +1,116 @@
+"""The int8 matmul in plain Triton for GPUs with a tensor copy engine: persistent, with one flattened loop.
+
+On an H100 this structure, with tiles of 128 x 256 x 128 stored in halves, is the fastest without Gluon.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .common import aligned
+from .epilogue import (
+    RANK_STEP,
+    add_residual,
+    dequantize,
+    halves,
+    locate,
+    padded_low_rank,
+    persistent_programs,
+    shared_arguments,
+    swiglu,
+)
+from .operands import NO_EPILOGUE, Epilogue, Weight
+
+_TILE = 128  # rows of a tile, columns of a half, and bytes of K in a step
+
+
+@triton.jit
+def _add_low_rank(y, down, up, rows, columns, M, PART: tl.constexpr, PARTS: tl.constexpr, N, RANK: tl.constexpr):
+    for start in tl.static_range(0, RANK, RANK_STEP):
+        r = start + tl.arange(0, RANK_STEP)
+        down_tile = tl.load(down + ((rows % M).to(tl.int64)[:, None] * PARTS + PART) * RANK + r[None, :])
+        y = tl.dot(down_tile, tl.load(up + (PART * N + columns % N)[None, :] * RANK + r[:, None]), y)
+    return y
+
+
+@triton.jit(do_not_specialize=["M", "table_rows"])
+def _matmul(
+    codes,
+    weights,
+    outs,
+    down,
+    up,
+    steps,
+    scales,
+    biases,
+    gated,
+    table_rows,
+    M,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    RANK: tl.constexpr,
+    GATE_HALF: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    T: tl.constexpr,
+):
+    COLUMN_TILES: tl.constexpr = (N + 2 * T - 1) // (2 * T)
+    PARTS: tl.constexpr = len(weights)
+    row_tiles, span = tl.cdiv(M, T), tl.arange(0, T)
+    # A weight at a time: the loop is only flattened while its descriptors stay the same.
+    for part in tl.static_range(PARTS):
+        for tile in tl.range(tl.program_id(0), row_tiles * COLUMN_TILES, PROGRAMS, flatten=True):
+            i, _, j = locate(tile, row_tiles, COLUMN_TILES, 1)
+            total = tl.zeros((T, 2 * T), tl.int32)
+            for k in range(0, K, T):
+                if GATE_HALF is None:
+                    w = weights[part].load([j * 2 * T, k])
+                else:  # described as [2, N / 2, K], so that one copy brings the matching rows of both halves
+                    w = weights[part].load([0, j * T, k]).reshape(2 * T, T)
+                total = tl.dot(codes.load([i * T, k]), w.T, total, out_dtype=tl.int32)
+            lo_total, hi_total = total.reshape(T, 2, T).permute(0, 2, 1).split()
+            if GATE_HALF == 0:
+                lo_total, hi_total = hi_total, lo_total
+            rows = i * T + span
+            left, right = halves(j, N, T, GATE_HALF)
+            row_steps = tl.load(steps + rows, rows < M, 0.0)
+            lo = dequantize(lo_total, row_steps, scales, biases, part, left + span, N)
+            lo = _add_low_rank(lo, down, up, rows, left + span, M, part, PARTS, N, RANK)
+            if GATE_HALF is None:
+                outs[part].store([i * T, left], add_residual(lo, gated, table_rows, rows, left + span, M, N))
+            hi = dequantize(hi_total, row_steps, scales, biases, part, right + span, N)
+            hi = _add_low_rank(hi, down, up, rows, right + span, M, part, PARTS, N, RANK)
+            if GATE_HALF is None:
+                outs[part].store([i * T, right], add_residual(hi, gated, table_rows, rows, right + span, M, N))
+            else:
+                y = add_residual(swiglu(lo, hi), gated, table_rows, rows, j * T + span, M, N // 2)
+                outs[part].store([i * T, j * T], y)
+
+
+def matmul(
+    codes: Tensor, steps: Tensor, weights: Sequence[Weight], outs: Sequence[Tensor], epilogue: Epilogue = NO_EPILOGUE
+) -> None:
+    """See `reference.matmul`. Outputs are 16-bit, and both sides of a weight are multiples of 16."""
+    size, programs = _TILE, persistent_programs(codes.device)
+
+    def describe(weight: Tensor) -> TensorDescriptor:
+        if epilogue.gate_half is None:
+            return TensorDescriptor.from_tensor(weight, [2 * size, size])
+        return TensorDescriptor.from_tensor(weight.unflatten(0, (2, -1)), [2, size, size])
+
+    down, up, rank = padded_low_rank(epilogue.low_rank, len(weights))
+    _matmul[(programs,)](
+        TensorDescriptor.from_tensor(aligned(codes), [size, size]),
+        tuple(describe(aligned(weight.codes)) for weight in weights),
+        tuple(TensorDescriptor.from_tensor(out, [size, size]) for out in outs),
+        down,
+        up,
+        **shared_arguments(steps, weights, epilogue),
+        RANK=rank,
+        PROGRAMS=programs,
+        T=size,
+        num_warps=8,
+        num_stages=3 if rank or epilogue.gated else 4,  # those epilogues need the fourth stage's shared memory
+    )

@@ -1,0 +1,206 @@
+"""Rotate and quantize rows in one pass over memory.
+
+A program holds whole rows in registers, cut into spans of 256 columns (or of one group, if that is larger): a tile
+has one span in each of its SLOTS. H256 = H4 (x) H64, so each quarter of a span is multiplied by H64 on the tensor
+cores, where +-1/8 times a 16-bit value is exact and the sum is fp32, and H4 then mixes the quarters elementwise.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .common import aligned, gather_rows, row_stride
+from .operands import NO_SMOOTHING, Modulation, Smoothing
+from .reference import SMALLEST_STEP
+
+_SMALLEST_STEP = tl.constexpr(SMALLEST_STEP)
+
+
+@triton.jit
+def _hadamard64(GROUP: tl.constexpr):
+    """64 x 64, with H of size min(GROUP, 64) along the diagonal. A base-4 digit of 3 in i ^ j flips the sign."""
+    SIZE: tl.constexpr = min(GROUP, 64)
+    d = tl.arange(0, 64)[:, None] ^ tl.arange(0, 64)[None, :]
+    threes = d & (d >> 1)
+    sign = 1.0 - 2.0 * ((threes ^ (threes >> 2) ^ (threes >> 4)) & 1).to(tl.float32)
+    return tl.where(d < SIZE, sign * SIZE**-0.5, 0.0)
+
+
+@triton.jit
+def _h4(a, b, c, d):
+    half = 0.5 * ((a + b) + (c + d))
+    return half - d, half - c, half - b, half - a
+
+
+@triton.jit
+def _butterfly(v, GROUP: tl.constexpr):
+    """The rotation within a quarter, without tensor cores: H4 on each base-4 digit of the column."""
+    SLOTS: tl.constexpr = v.shape[0]
+    WIDTH: tl.constexpr = v.shape[1]
+    for digit in tl.static_range(6):
+        if 4**digit < min(GROUP, WIDTH):
+            even, odd = v.reshape(SLOTS * WIDTH // 4 ** (digit + 1), 2, 2, 4**digit).permute(0, 3, 1, 2).split()
+            a, c = even.split()
+            b, d = odd.split()
+            a, b, c, d = _h4(a, b, c, d)
+            v = tl.join(tl.join(a, c), tl.join(b, d)).permute(0, 2, 3, 1).reshape(SLOTS, WIDTH)
+    return v
+
+
+@triton.jit
+def _over_row(per_slot, owner, ROWS: tl.constexpr, SUM: tl.constexpr):
+    """For each slot, the sum or the maximum over the slots of its row. The values are not negative."""
+    mine = owner[None, :] == tl.arange(0, 4)[:, None] if ROWS > 1 else owner[None, :] == 0
+    spread = tl.where(mine, per_slot[None, :], 0)
+    per_row = tl.sum(spread, 1) if SUM else tl.max(spread, 1)
+    return tl.sum(tl.where(mine, per_row[:, None], 0), 0)
+
+
+@triton.jit
+def _square(v):
+    return v.to(tl.float32) * v.to(tl.float32)
+
+
+@triton.jit
+def _magnitude(v):
+    """The bits of |v|. They order as the values do, and unlike a float maximum theirs does not skip NaN."""
+    return v.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _rotate_quarter(v, columns, mask, row_state, modulation, smoothing, GROUP: tl.constexpr, DOT: tl.constexpr):
+    """The prologues and the rotation within one quarter of each span."""
+    dtype: tl.constexpr = v.dtype
+    if modulation is not None:
+        weight, scale, scale_stride, shift, shift_stride = modulation
+        inverse_rms, index, table_rows = row_state
+        v = v.to(tl.float32) * inverse_rms[:, None] * tl.load(weight + columns, mask=mask, other=0.0).to(tl.float32)
+        v *= 1.0 + gather_rows(scale, scale_stride, table_rows, index, columns, mask)
+        v = (v + gather_rows(shift, shift_stride, table_rows, index, columns, mask)).to(dtype)
+    input_scale, input_shift = smoothing
+    if input_shift is not None:
+        v = v.to(tl.float32) - tl.load(input_shift + columns, mask=mask, other=0.0)
+    if input_scale is not None:
+        v = v.to(tl.float32) * tl.load(input_scale + columns, mask=mask, other=0.0)
+    if DOT:  # noqa: SIM108
+        rotated = tl.dot(v.to(dtype), _hadamard64(GROUP).to(dtype))
+    else:
+        rotated = _butterfly(v.to(tl.float32), GROUP)
+    return rotated
+
+
+@triton.jit
+def _round(v, CLAMP: tl.constexpr):
+    """To the nearest even int8 with one add: it is the low byte of v + 1.5 * 2**23."""
+    if CLAMP:
+        v = tl.minimum(tl.maximum(v, -127.0), 127.0)
+    return (v + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit(do_not_specialize=["row_count", "table_rows"])
+def _quantize(
+    x,
+    x_stride,
+    codes,
+    steps,
+    row_count,
+    modulation,
+    eps,
+    rows,
+    table_rows,
+    smoothing,
+    fixed_step,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    DOT: tl.constexpr,
+):
+    Q: tl.constexpr = max(GROUP, 256) // 4
+    SPANS: tl.constexpr = (K + 4 * Q - 1) // (4 * Q)
+    owner, span = tl.arange(0, SLOTS) // SPANS, tl.arange(0, SLOTS) % SPANS
+    row = tl.program_id(0).to(tl.int64) * ROWS + owner
+    live = (owner < ROWS) & (row < row_count)
+    c = span[:, None] * (4 * Q) + tl.arange(0, Q)[None, :]
+    if K % (4 * Q) == 0:
+        m0, m1, m2, m3 = live[:, None], live[:, None], live[:, None], live[:, None]
+    else:
+        m0, m1 = live[:, None] & (c < K), live[:, None] & (c + Q < K)
+        m2, m3 = live[:, None] & (c + 2 * Q < K), live[:, None] & (c + 3 * Q < K)
+
+    source = x + row[:, None] * x_stride + c
+    y0, y1 = tl.load(source, m0, 0.0), tl.load(source + Q, m1, 0.0)
+    y2, y3 = tl.load(source + 2 * Q, m2, 0.0), tl.load(source + 3 * Q, m3, 0.0)
+    if modulation is not None:
+        squares = tl.sum((_square(y0) + _square(y1)) + (_square(y2) + _square(y3)), 1)
+        inverse_rms = tl.rsqrt(_over_row(squares, owner, ROWS, True) / K + eps)
+        row_state = inverse_rms, tl.load(rows + row, live, 0), table_rows
+    else:
+        row_state = ()
+    y0 = _rotate_quarter(y0, c, m0, row_state, modulation, smoothing, GROUP, DOT)
+    y1 = _rotate_quarter(y1, c + Q, m1, row_state, modulation, smoothing, GROUP, DOT)
+    y2 = _rotate_quarter(y2, c + 2 * Q, m2, row_state, modulation, smoothing, GROUP, DOT)
+    y3 = _rotate_quarter(y3, c + 3 * Q, m3, row_state, modulation, smoothing, GROUP, DOT)
+    if GROUP >= 256:
+        y0, y1, y2, y3 = _h4(y0, y1, y2, y3)
+
+    top = tl.maximum(tl.maximum(_magnitude(y0), _magnitude(y1)), tl.maximum(_magnitude(y2), _magnitude(y3)))
+    step = _over_row(tl.max(top, 1), owner, ROWS, False).to(tl.float32, bitcast=True) / 127.0
+    step = tl.where(step < _SMALLEST_STEP, _SMALLEST_STEP, step)
+    if fixed_step is not None:
+        step = tl.where(step < float("inf"), tl.load(fixed_step), step)
+    tl.store(steps + row, step, live & (span == 0))
+    CLAMP: tl.constexpr = fixed_step is not None
+    target, inverse = codes + row[:, None] * K + c, (1.0 / step)[:, None]
+    tl.store(target, _round(y0 * inverse, CLAMP), m0)
+    tl.store(target + Q, _round(y1 * inverse, CLAMP), m1)
+    tl.store(target + 2 * Q, _round(y2 * inverse, CLAMP), m2)
+    tl.store(target + 3 * Q, _round(y3 * inverse, CLAMP), m3)
+
+
+def quantize(
+    x: Tensor,
+    group_size: int,
+    smoothing: Smoothing = NO_SMOOTHING,
+    modulation: Modulation | None = None,
+    tensor_cores: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """See `reference.quantize`."""
+    row_count, width = x.shape
+    codes = torch.empty(x.shape, dtype=torch.int8, device=x.device)
+    steps = torch.empty(row_count, 1, dtype=torch.float32, device=x.device)
+    # The tensor cores take x's own dtype. fp32 would lose bits there, and a smoothed value could overflow fp16.
+    fits = x.dtype == torch.bfloat16 or (x.dtype == torch.float16 and smoothing.scale is smoothing.shift is None)
+    dot = tensor_cores and fits and 1 < group_size <= 256
+    span = max(group_size, 256)
+    spans = triton.cdiv(width, span)
+    # Slots come in powers of two, so rows share a tile: three of width 5376 fill 63 of 64, where one fills 21 of 32.
+    rows = max(1, min(4, 64 // spans)) if dot else 1
+    slots = max(triton.next_power_of_2(rows * spans), 16 if dot else 1)
+    tables = eps = index = table_rows = None
+    if modulation is not None:
+        scale, shift = (aligned(table, strided_rows=True) for table in (modulation.scale, modulation.shift))
+        tables = aligned(modulation.weight), scale, row_stride(scale), shift, row_stride(shift)
+        eps, index, table_rows = modulation.eps, aligned(modulation.rows), min(len(scale), len(shift))
+    x = aligned(x, strided_rows=True)
+    _quantize[(triton.cdiv(row_count, rows),)](
+        x,
+        row_stride(x),
+        codes,
+        steps,
+        row_count,
+        tables,
+        eps,
+        index,
+        table_rows,
+        (aligned(smoothing.scale), aligned(smoothing.shift)),
+        aligned(smoothing.step),
+        K=width,
+        GROUP=group_size,
+        ROWS=rows,
+        SLOTS=slots,
+        DOT=dot,
+        num_warps=min(16, max(4, slots * span // (4096 if dot else 2048))),  # 128 or 64 values for each thread
+    )
+    return codes, steps
