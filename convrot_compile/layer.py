@@ -48,6 +48,8 @@ class QuantizedLinear(nn.Linear):
     float_copy: Tensor | None  # that weight, on the CPU, if it was kept
     was_trainable: bool
     input_family: str  # sibling layers with the same non-empty name smooth their input alike
+    notes: dict[str, str | None]  # from the last compilation: each pass, with the reason if it declined
+    measured_error: float | None  # relative error of the output on held-out rows, if the layer was calibrated
 
     def forward(self, input: Tensor) -> Tensor:
         bias = self.bias
@@ -81,6 +83,10 @@ class QuantizedLinear(nn.Linear):
         like = torch.empty(self.out_features, self.in_features, dtype=self.float_dtype, device="meta")
         return WeightView(read, like, self.codes.device)
 
+    @property
+    def smooths_input(self) -> bool:
+        return any(getattr(self, name) is not None for name in INPUT_TENSORS)
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":
             raise RuntimeError(REFUSAL)
@@ -110,14 +116,14 @@ class QuantizedLinear(nn.Linear):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         weight = state_dict.pop(prefix + "weight", None)
         if weight is not None and weight.is_floating_point():
-            if any(getattr(self, name) is not None for name in INPUT_TENSORS):
+            if self.smooths_input:
                 raise RuntimeError(f"{prefix}weight is float, but the layer is calibrated: call restore_ first")
             for name, tensor in quantize_weight(weight, self.group_size).tensors().items():
                 state_dict[prefix + name] = _as_integers(tensor)
         elif weight is not None and (form := read_form(weight)) != self._form():
             raise RuntimeError(f"{prefix}weight was saved with {form}, but the layer has {self._form()}")
         if prefix + "codes" in state_dict:
-            self.float_copy, self.input_family = None, ""
+            self.float_copy, self.measured_error, self.input_family = None, None, ""
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -169,6 +175,7 @@ def install(linear: nn.Linear, weight: QuantizedWeight, keep_float: bool = False
         layer.register_parameter(name, parameters.get(name))
     layer.group_size, layer.float_matmul, layer.input_family = weight.group_size, weight.float_matmul, ""
     layer.float_dtype, layer.float_copy, layer.was_trainable = old.dtype, float_copy, old.requires_grad
+    layer.notes, layer.measured_error = {}, None
     return layer
 
 

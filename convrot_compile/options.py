@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from .kernels.rotation import check_group_size
 
@@ -24,6 +24,9 @@ class Options:
     bits: Literal[4, 6, 8] = 8
     compute: Literal["int8", "fp8"] = "int8"
 
+    # The options that decide the weights. The others decide the graph, so only the backend takes them.
+    CONVERSION: ClassVar = ("include", "exclude", "group_size", "keep_float", "bits", "compute")
+
     def __post_init__(self) -> None:
         for name in ("include", "exclude", "disable"):
             if name != "include" or self.include is not None:
@@ -38,11 +41,14 @@ class Options:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> "Options":
-        """Options from keywords. Names in `others` are valid too, and are left to the caller."""
-        ours = [field.name for field in dataclasses.fields(cls)]
+    def parse(cls, given: Mapping[str, Any], others: Iterable[str] = (), only: Sequence[str] = ()) -> "Options":
+        """Options from keywords, all of them or `only` some. Names in `others` are valid too, and are left to the caller."""
+        every = [field.name for field in dataclasses.fields(cls)]
+        ours = only or every
         valid = [*ours, *others]
         for name in given:
+            if name not in valid and name in every:
+                raise ValueError(f"{name!r} is an option of the backend: give it to torch.compile(options=...)")
             if name not in valid:
                 raise ValueError(f"{unknown('option', name, valid)} convrot's options are {', '.join(ours)}.")
         return cls(**{name: value for name, value in given.items() if name in ours})

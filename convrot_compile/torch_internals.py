@@ -4,9 +4,10 @@ import hashlib
 import importlib.metadata
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._dynamo
@@ -14,7 +15,7 @@ import torch._inductor
 from torch import Tensor, fx, nn
 from torch._dynamo import eval_frame, exc
 from torch._dynamo.backends import registry
-from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree
 
 T = TypeVar("T", bound=Tensor)
@@ -27,6 +28,17 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> T:
     return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)  # type: ignore[return-value]
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def certainly(condition: Any) -> bool:
+    """A comparison of sizes, which may be symbolic. If the answer depends on them, Dynamo guards on it."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
 
 
 def is_operator(target: object) -> bool:
@@ -53,13 +65,19 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def call_on_fakes(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Run a function on the shapes and dtypes that Dynamo traced with."""
-    mode = detect_fake_mode((args, kwargs))
-    assert mode is not None
+    mode = next(leaf.fake_mode for leaf in _pytree.tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor))
     with mode, torch.no_grad():
         return function(*args, **kwargs)
 
 
 # Dynamo
+
+
+class Settings(NamedTuple):
+    """What torch.compile was given."""
+
+    backend: object
+    keywords: dict[str, Any]
 
 
 class Retrace(exc.UnspecializeRestartAnalysis, exc.TensorifyScalarRestartAnalysis):
@@ -88,20 +106,25 @@ def skip_frame(function: Callable[..., Any]) -> None:
     eval_frame.skip_code(function.__code__)
 
 
-def _backend_call(compiled: object) -> tuple[object, dict[str, Any]] | None:
-    """The backend and keywords that a result of torch.compile(function) was made with."""
-    cells = inspect.getclosurevars(compiled).nonlocals if _is_compile_wrapper(compiled) else {}  # type: ignore[arg-type]
-    wrapper = getattr(cells.get("self"), "callback", None)
+def _settings(context: object) -> Settings | None:
+    wrapper = getattr(context, "callback", None)
     while wrapper is not None and not isinstance(wrapper, torch._TorchCompileWrapper):
         wrapper = getattr(wrapper, "_torchdynamo_orig_backend", None)
-    return None if wrapper is None else (wrapper.compiler_fn, wrapper.kwargs)
+    return None if wrapper is None else Settings(wrapper.compiler_fn, wrapper.kwargs)
 
 
-def _is_compile_wrapper(function: object) -> bool:
-    return inspect.isfunction(function) and function.__code__.co_name == "compile_wrapper"
+def _is_compile_wrapper(code: CodeType) -> bool:
+    return code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__
 
 
-def compiled_with(module: nn.Module) -> tuple[object, dict[str, Any]] | None:
+def _backend_call(function: object) -> Settings | None:
+    if not (inspect.isfunction(function) and _is_compile_wrapper(function.__code__)):
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return _settings(cells["self"].cell_contents)
+
+
+def compiled_with(module: nn.Module) -> Settings | None:
     """The backend and keywords of a torch.compile wrapper, or of a module that was compiled in place."""
     return _backend_call(module.__dict__.get("_compiled_call_impl")) or _backend_call(module.__dict__.get("forward"))
 
@@ -121,15 +144,17 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def running_modules() -> Iterator[tuple[nn.Module, bool]]:
-    """The modules that are being called, innermost first, each with whether it runs inside torch.compile."""
-    inside = True
-    frame: Any = sys._getframe()
-    while (frame := frame.f_back) is not None:
-        if frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == eval_frame.__file__:
-            inside = False
+def running_compilation() -> tuple[Settings | None, list[nn.Module], list[nn.Module]]:
+    """The settings of the torch.compile on the Python stack, the modules being called inside it, and those around."""
+    settings, inside, around = None, [], []
+    found, frame = False, inspect.currentframe()
+    while frame is not None:
+        if not found and _is_compile_wrapper(frame.f_code):
+            found, settings = True, _settings(frame.f_locals["self"])
         elif frame.f_code is nn.Module._call_impl.__code__:
-            yield frame.f_locals["self"], inside
+            (around if found else inside).append(frame.f_locals["self"])
+        frame = frame.f_back
+    return settings, inside, around
 
 
 # Inductor

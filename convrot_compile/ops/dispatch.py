@@ -44,6 +44,7 @@ class Trial(NamedTuple):
 class Choice:
     kernel: Kernel
     passed_over: tuple[str, ...] = ()  # why nothing better runs
+    failed: bool = False  # a kernel was at fault, not the device
 
     def __str__(self) -> str:
         return f"{self.kernel.name} ({'; '.join(self.passed_over)})" if self.passed_over else self.kernel.name
@@ -104,7 +105,7 @@ def _decide(op: str, device: torch.device, variant: Hashable, reference: Kernel,
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("convrot checks its kernels at first use: run the model once before capturing a CUDA graph")
     choice = _on_device(device, _try_candidates, f"{op} {variant}", device, reference, trial())
-    if choice.passed_over:
+    if choice.failed:
         messages.warn(f"{op} on {device} falls back to {choice}")
     return choice
 
@@ -136,8 +137,8 @@ def _try_candidates(label: str, device: torch.device, reference: Kernel, trial: 
             best = usable[tuning.fastest([functools.partial(work, kernel.run) for kernel in usable])]
             tuning.remember(device, label, best.name)
     if best is None:
-        return Choice(reference, tuple(failures) or ("no kernel fits this shape and device",))
-    return Choice(best, tuple(failures))
+        return Choice(reference, tuple(failures) or ("no kernel fits this shape and device",), failed=True)
+    return Choice(best, tuple(failures), failed=bool(failures))
 
 
 def mismatch(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> str | None:

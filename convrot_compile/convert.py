@@ -1,0 +1,148 @@
+"""Turning a model's layers into quantized ones, and back."""
+
+import collections
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+from . import messages, scope, torch_internals
+from .hosts.offloading import Offloading
+from .layer import FloatLinear, QuantizedLinear, install, leave_float, uninstall
+from .options import Options
+from .reporting import report
+from .selection import ADAPTER, Selection, Site, find_linears, matching, select, some_paths
+from .weight import QuantizedWeight, quantize_weight
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def quantize_(model: M, **options: Any) -> M:
+    """Quantize the model's block layers in place, a layer at a time, and free their float weights.
+
+    The backend does this by itself. Call it first when the model does not fit on the GPU in float: the weights may
+    be on the CPU. The keywords are those of docs/options.md; a later torch.compile keeps to the layers chosen here.
+    """
+    parsed = Options.parse(options, only=Options.CONVERSION)
+    sites = find_linears(torch_internals.unwrap(model))
+    selection = select(sites, parsed)
+    convert(model, selection, parsed, pinned=True)
+    warn_about(selection, sites, parsed)
+    if selection.targets:
+        messages.info(report(model).summary)
+    return model
+
+
+def restore_(model: M) -> M:
+    """Go back to float layers, in place: exactly if they were converted with `keep_float`, else by dequantizing.
+
+    Whatever was compiled with our backend runs eagerly afterwards, since its next call would convert it again.
+    """
+    ours = {site.module: site.path for site in find_linears(model)}
+    ours = {module: path for module, path in ours.items() if isinstance(module, QuantizedLinear | FloatLinear)}
+    offloading = Offloading(model)
+    quantized = [module for module in ours if isinstance(module, QuantizedLinear)]
+    for layer in quantized:
+        offloading.require_in_memory(ours[layer], layer)
+    inexact = sum(layer.float_copy is None for layer in quantized)
+    for module in ours:
+        old_parameters = list(module.parameters())
+        uninstall(cast(nn.Linear, module))
+        offloading.follow(module, list(old_parameters))
+    compiled = scope.compiled_by_us(model)
+    for module in compiled:
+        torch_internals.uncompile(module)
+    messages.info(
+        f"{len(quantized)} layers are float again"
+        + (f"; {inexact} of them were dequantized, so they keep the rounding error" if inexact else "")
+        + ("; the model runs eagerly until it is compiled again" if compiled else "")
+    )
+    return model
+
+
+def convert(
+    root: nn.Module,
+    selection: Selection,
+    options: Options,
+    *,
+    pinned: bool,
+    mark_all: bool = False,
+    release: Collection[int] = (),
+    quantize: Callable[[Site], QuantizedWeight] | None = None,
+) -> bool:
+    """Quantize the targets and mark the layers that stay float. True if any layer changed class.
+
+    `pinned` makes the marks final for the backend. `release` has the ids of the weights that Dynamo holds on to:
+    they are emptied, or the float and the int8 model would be in memory together.
+    """
+    offloading = Offloading(root)
+    for site in selection.targets:
+        offloading.require_in_memory(site.path, site.module)
+    for site in selection.targets:
+        linear = cast(nn.Linear, site.module)
+        old, old_parameters = linear.weight, list(linear.parameters())
+        weight = quantize(site) if quantize else quantize_weight(old, options.group_size)
+        install(linear, weight, options.keep_float)
+        offloading.follow(linear, list(old_parameters))
+        if id(old) in release:
+            with torch.inference_mode(old.is_inference()):
+                old.grad, old.data = None, old.new_empty(0)
+    changed = bool(selection.targets)
+    for site, reason in (selection.not_chosen | selection.skipped).items():
+        # Only a layer whose twin in another block or model could be a target needs the mark.
+        could_be_target = site.role is None or (site.role != ADAPTER and (mark_all or options.include is not None))
+        if could_be_target and type(site.module) in (nn.Linear, FloatLinear):
+            changed |= type(site.module) is nn.Linear
+            leave_float(cast(nn.Linear, site.module), reason, pinned)
+    return changed
+
+
+def warn_about(selection: Selection, sites: Sequence[Site], options: Options) -> None:
+    """Say what the user may have expected to be quantized, and is not. Call it after `convert`."""
+    for reason, skipped in _by_value(selection.skipped).items():
+        messages.warn(f"{len(skipped)} layers are left as they are ({some_paths(skipped)}): {reason}")
+    if not selection.skipped and not any(isinstance(site.module, QuantizedLinear) for site in sites):
+        wanted = "H3's block layers" if options.include is None else f"include={list(options.include)}"
+        wanted += f" outside exclude={list(options.exclude)}" if options.exclude else ""
+        seen = f"The Linear layers here are {some_paths(sites)}" if sites else "There is no Linear layer here"
+        messages.warn(f"nothing was quantized: no layer matches {wanted}. {seen}. `include` chooses others.")
+        return
+    # A pattern may also name the module around a layer, as one that keeps a block's attention in float does.
+    names = [name for site in sites for name in site.names]
+    parents = [name.rpartition(".")[0] for name in names] if options.attention != "float" else []
+    for pattern in (*(options.include or ()), *options.exclude):
+        if matching([pattern], names + parents) is None:
+            messages.warn(f"the pattern {pattern!r} matches no layer. The Linear layers here are {some_paths(sites)}")
+
+
+def _by_value(reasons: Mapping[Site, str]) -> dict[str, list[Site]]:
+    groups = collections.defaultdict(list)
+    for site, reason in reasons.items():
+        groups[reason].append(site)
+    return groups
+
+
+def link_siblings(sites: Sequence[Site]) -> bool:
+    """Name the smoothed sibling layers (q, k and v) that treat their input alike, so that the graph may share it.
+
+    One graph serves every block, so the pass cannot compare values: it needs something that Dynamo guards on.
+    True if a name changed.
+    """
+    families: dict[str, list[tuple[str, QuantizedLinear]]] = collections.defaultdict(list)
+    changed = False
+    for site in sites:
+        layer = site.module
+        if (
+            not isinstance(layer, QuantizedLinear)
+            or not layer.smooths_input
+            or layer.input_family
+            or layer.codes.is_meta
+        ):
+            continue
+        parent, _, name = site.path.rpartition(".")
+        weight = layer.quantized_weight()
+        alike = (first for first, other in families[parent] if weight.treats_input_like(other.quantized_weight()))
+        layer.input_family, changed = next(alike, name), True
+        families[parent].append((layer.input_family, layer))
+    return changed

@@ -1,0 +1,9 @@
+"""What torch loads for backend="convrot": the backend, and the patches that hosts need before their first trace."""
+
+from .backend import convrot
+from .hosts import diffsynth, diffusers
+
+__all__ = ["convrot"]
+
+diffusers.expose_forward_signature()
+diffsynth.make_attention_opaque()

@@ -1,0 +1,41 @@
+"""linear(x, w)  ->  matmul(quantize(x), w), with one quantize for all the layers that read the same x."""
+
+import operator
+from collections.abc import Hashable
+
+from torch import fx
+
+from .. import messages, ops
+from .matcher import arguments, example
+from .rewriter import Rewriter
+
+_SMOOTHING = ("input_scale", "input_shift", "input_step")
+
+
+def _input_key(rewriter: Rewriter, linear: fx.Node) -> Hashable:
+    """Equal for two layers if one quantized input serves both."""
+    named, sites = arguments(linear), rewriter.sites(linear)
+    smoothing: Hashable = tuple(named[name] for name in _SMOOTHING)
+    if named["input_family"] and sites:
+        smoothing = sites[0].path.rpartition(".")[0], named["input_family"]
+    return named["x"], named["group_size"], smoothing
+
+
+def run(rewriter: Rewriter) -> None:
+    shared: dict[Hashable, tuple[fx.Node, fx.Node]] = {}
+    for node in rewriter.nodes(ops.linear):
+        if example(node).requires_grad:
+            rewriter.note([node], "gradients are needed")
+            messages.info_once("gradients are needed, so layers run unfused; under torch.no_grad() they are faster")
+            continue
+        named, key = arguments(node), _input_key(rewriter, node)
+        if key not in shared or rewriter.mutation_among([shared[key][0], node]):
+            pair = rewriter.call(node, ops.quantize, named["x"], named["group_size"], *map(named.get, _SMOOTHING))
+            shared[key] = rewriter.call(node, operator.getitem, pair, 0), rewriter.call(node, operator.getitem, pair, 1)
+        weight = (named[name] for name in ("codes", "scales", "bias", "dtype"))
+        rewriter.replace(node, rewriter.call(node, ops.matmul, *shared[key], *weight))
+
+
+def products(quantize: fx.Node) -> list[fx.Node]:
+    """The matmuls that read a quantize node."""
+    return sorted({user for part in quantize.users for user in part.users})

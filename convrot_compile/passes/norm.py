@@ -1,0 +1,32 @@
+"""quantize(rms_norm(x, g) * (1 + scale[rows]) + shift[rows])  ->  quantize(x, g, scale, shift, rows)
+
+The normalized and modulated rows never reach memory.
+"""
+
+from .. import ops
+from .lower import products
+from .matcher import Call, Var, arguments, example, fits_rows, match, rows_of, same
+from .rewriter import Rewriter
+
+_NORM = Call("rms_norm", Var("x"), Var("shape"), Var("weight"), Var("eps"))
+_MODULATED = Call("add", Call("mul", _NORM, Call("add", 1, rows_of("scale"))), rows_of("shift"))
+
+
+def run(rewriter: Rewriter) -> None:
+    for quantize in rewriter.nodes(ops.quantize):
+        modulated = arguments(quantize)["x"]
+        if (found := match(modulated, _MODULATED)) is None:
+            continue
+        x, rows, nodes = found["x"], found["rows"], (quantize, *found.nodes)
+        declined = rewriter.obstacle(nodes)
+        if found["weight"] is None or found["eps"] is None or not same(example(found["shape"]), example(x).shape[-1:]):
+            declined = "the norm is not over the last dimension, with a weight and an eps"
+        elif not (fits_rows(found["scale"], rows, x) and fits_rows(found["shift"], rows, x)):
+            declined = "the modulation is not one table row for each position"
+        elif example(modulated).dtype != example(x).dtype:
+            declined = "the modulation changes the dtype"
+        if rewriter.accept(products(quantize), declined):
+            prologue = {name: found[name] for name in ("x", "eps", "scale", "shift", "rows")}
+            rewriter.replace(
+                quantize, rewriter.extend(quantize, quantize, norm_weight=found["weight"], **prologue), nodes
+            )

@@ -1,0 +1,26 @@
+"""dropout(x) when it is off, x.to(its own dtype), x.contiguous() when it is  ->  x
+
+Each returns its input, and would only stand between the nodes that other passes match.
+"""
+
+from torch import Tensor, fx
+
+from .matcher import call_arguments, example
+from .rewriter import Rewriter
+
+_CASTS = ("to", "type_as", "float", "half", "bfloat16")
+
+
+def _is_no_op(node: fx.Node) -> bool:
+    if (dropout := call_arguments(node, "dropout")) is not None:
+        _, probability, training, _ = dropout
+        return training is False or (not isinstance(probability, fx.Node) and probability == 0)
+    if node.op != "call_method" or node.target not in (*_CASTS, "contiguous"):
+        return False
+    return isinstance(value := example(node), Tensor) and value is example(node.args[0])
+
+
+def run(rewriter: Rewriter) -> None:
+    for node in list(rewriter.graph.nodes):
+        if node.args and isinstance(source := node.args[0], fx.Node) and _is_no_op(node):
+            rewriter.replace(node, source)

@@ -1,0 +1,102 @@
+"""What became of each Linear of a model, as data and as a table."""
+
+import collections
+import dataclasses
+
+from tabulate import tabulate
+from torch import nn
+
+from . import torch_internals
+from .layer import FloatLinear, QuantizedLinear
+from .ops import dispatch, trials
+from .options import Options
+from .selection import Site, find_linears, generic_path, obstacle
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerReport:
+    path: str
+    rewritten: bool
+    reason: str  # why it was not rewritten; for a rewritten layer, what was not fused and why
+    kernel: str
+    fusions: tuple[str, ...]
+    bytes_before: int
+    bytes_after: int
+    error: float | None  # relative error of its output, if calibration measured it
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table in which alike layers share a line. `layers` has each of them."""
+
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def summary(self) -> str:
+        rewritten = [layer for layer in self.layers if layer.rewritten]
+        before, after = sum(layer.bytes_before for layer in rewritten), sum(layer.bytes_after for layer in rewritten)
+        return f"{len(rewritten)} of {len(self.layers)} Linear layers are quantized ({_size(before)} -> {_size(after)})"
+
+    def __repr__(self) -> str:
+        groups = collections.defaultdict(list)
+        for layer in self.layers:
+            groups[generic_path(layer.path), layer.rewritten, layer.reason, layer.kernel, layer.fusions].append(layer)
+        rows = [
+            {
+                "layer": path if len(alike) > 1 else alike[0].path,
+                "count": len(alike),
+                "rewritten": "yes" if rewritten else "no",
+                "before": _size(sum(layer.bytes_before for layer in alike)),
+                "after": _size(sum(layer.bytes_after for layer in alike)),
+                "worst error": max((layer.error for layer in alike if layer.error is not None), default=None),
+                "kernel": kernel,
+                "fused": ", ".join(fusions),
+                "reason": reason,
+            }
+            for (path, rewritten, reason, kernel, fusions), alike in groups.items()
+        ]
+        columns = [name for name in (rows[0] if rows else ()) if any(row[name] not in (None, "") for row in rows)]
+        table = tabulate([[row[name] for name in columns] for row in rows], columns, floatfmt=".2%")
+        return f"{table}\n{self.summary}".lstrip("\n")
+
+
+def report(model: nn.Module) -> Report:
+    """Each Linear of the model: rewritten or not and why, which kernel runs it, and its size before and after."""
+    return Report(tuple(map(_describe, find_linears(torch_internals.unwrap(model)))))
+
+
+def _size(count: int) -> str:
+    power = min(3, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.1f} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
+def _describe(site: Site) -> LayerReport:
+    layer = site.module
+    size = sum(parameter.numel() * parameter.element_size() for parameter in layer.parameters())
+    error = vars(layer).get("measured_error")
+    if not isinstance(layer, QuantizedLinear):
+        reason = layer.reason if isinstance(layer, FloatLinear) else site.role or obstacle(site, Options.group_size)
+        reason = reason or "not converted: it has not run under the backend, nor through quantize_"
+        return LayerReport(site.path, False, reason, "", (), size, size, error)
+    before = layer.out_features * layer.in_features * layer.float_dtype.itemsize
+    before += 0 if layer.bias is None else layer.bias.nbytes
+    fusions = tuple(name for name, declined in layer.notes.items() if declined is None)
+    reason = "; ".join(f"no {name}: {declined}" for name, declined in layer.notes.items() if declined)
+    return LayerReport(site.path, True, reason, _kernel(layer), fusions, before, size, error)
+
+
+def _kernel(layer: QuantizedLinear) -> str:
+    """What ran layers of this shape. An offloaded layer runs elsewhere than it lies, so a GPU's choice comes first."""
+    if layer.float_matmul:
+        return "float matmul on the dequantized weight"
+    shape = layer.out_features, layer.in_features
+    ran = collections.defaultdict(list)
+    for (op, device, variant), choice in dispatch.choices.items():
+        if isinstance(variant, trials.Matmul) and variant.shape == shape:
+            ran[device].append(str(choice))
+        elif isinstance(variant, trials.Quantize) and variant.width == shape[1] and choice.failed:
+            ran[device].append(f"{op}: {choice}")
+    if not ran:
+        return "chosen at the first call"
+    device = min(ran, key=lambda device: (device.type == "cpu", device != layer.codes.device))
+    return ", ".join(dict.fromkeys(ran[device]))
