@@ -1,0 +1,31 @@
+"""One tile of the online softmax: the arithmetic that the portable and the Hopper kernels share."""
+
+import triton
+import triton.language as tl
+
+from . import operands as spec
+
+MAX_LIFT = tl.constexpr(spec.MAX_LIFT)
+WEIGHT_BITS = tl.constexpr(spec.WEIGHT_BITS)
+
+
+@triton.jit
+def weigh(scores, scale, level, total):
+    """Turns int32 `scores` [queries, keys], times `scale` [queries], into weights in units of 2**level.
+
+    The level follows each tile's largest score, down as well as up (see MAX_LIFT). `fade` brings the sums so far, of
+    which `total` is the weights' own, into the new units, so that this costs nothing per element.
+    """
+    # A float's bits are its log2 to within 0.09. A running maximum would need two registers that Hopper lacks.
+    so_far = level + (total.to(tl.int32, bitcast=True).to(tl.float32) * 2.0**-23 - (127 + MAX_LIFT))
+    new_level = tl.maximum(tl.max(scores, 1).to(tl.float32) * scale, so_far) - WEIGHT_BITS
+    weights = tl.exp2(scores.to(tl.float32) * scale[:, None] - new_level[:, None])
+    return weights, tl.exp2(level - new_level), new_level
+
+
+@triton.jit
+def interleave(weights):
+    """Reorders the keys as `ValueFormat.interleaved` stores V. On NVIDIA's tensor cores it only renames registers."""
+    ROWS: tl.constexpr = weights.shape[0]
+    KEYS: tl.constexpr = weights.shape[1]
+    return weights.reshape(ROWS, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, KEYS)

@@ -1,0 +1,147 @@
+"""scaled_dot_product_attention(norm_rope(q), norm_rope(k), v)  ->  attention(q, k, v, their norms and angles)
+
+Only next to a projection that `mark_attention` chose, and with or without the norm_rope nodes. diffsynth's attention
+over packed sequences becomes packed_attention likewise.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from .. import messages, ops, torch_internals
+from ..kernels.attention.operands import HEAD_DIM
+from ..ops import attention as _registers_the_ops  # noqa: F401
+from ..ops import dispatch
+from ..ops.launch import FLOATS
+from ..selection import Site, generic_path
+from .attention_marks import NOTE, Chosen, Marked
+from .attention_marks import mark_attention as mark_attention
+from .matcher import arguments, example, same
+from .rewriter import Pass, Rewriter
+
+_SDPA = {"query": None, "key": None, "value": None, "attn_mask": None, "dropout_p": 0.0, "is_causal": False}
+_DIFFSYNTH = "convrot.diffsynth_attention"  # hosts/diffsynth.py; it is registered only if that is imported
+_SWAPS = {"permute": [(0, 2, 1, 3), ((0, 2, 1, 3),), ([0, 2, 1, 3],)], "transpose": [(1, 2), (2, 1)]}
+
+
+def run(rewriter: Rewriter) -> None:
+    marked = {site for site in rewriter.notes if isinstance(site.module, Marked)}
+    for site in marked:
+        rewriter.notes[site][NOTE] = site.module.reason  # type: ignore[assignment]
+    chosen = {site for site in marked if isinstance(site.module, Chosen)}
+    for node in list(rewriter.graph.nodes):
+        is_sdpa = node.target is F.scaled_dot_product_attention
+        if (is_sdpa or str(node.target).startswith(_DIFFSYNTH)) and (sites := chosen & _projections(rewriter, node)):
+            declined = _rewrite_sdpa(rewriter, node) if is_sdpa else _rewrite_packed(rewriter, node)
+            for site in sites:
+                rewriter.notes[site][NOTE] = declined
+    for path, reason in sorted({(generic_path(site.path), rewriter.notes[site][NOTE] or "") for site in chosen}):
+        if reason:
+            messages.warn(f"the attention at {path} stays float: {reason}")
+
+
+ATTENTION = Pass(NOTE, run, lambda options: options.attention == "int8")
+
+
+def _projections(rewriter: Rewriter, attention: fx.Node) -> set[Site]:
+    """The quantized layers nearest before and after. Context parallelism puts its exchanges in between."""
+
+    def nearest(neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> Iterable[Site]:
+        pending, seen = [attention], {attention}
+        for node in pending:
+            if node is not attention and str(node.target).startswith("convrot.") and "codes" in arguments(node):
+                yield from rewriter.sites(node)
+            elif node.target is not F.linear and node.target != "size":
+                pending += [other for other in neighbours(node) if other not in seen]
+                seen.update(neighbours(node))
+
+    return {*nearest(lambda node: node.all_input_nodes), *nearest(lambda node: node.users)}
+
+
+def _misfit(node: fx.Node, inputs: list[fx.Node], scale: Any, rows_dim: int) -> str | None:
+    """What both spellings must satisfy."""
+    q, k, v = example(inputs)
+    if not same([q.shape[-1], v.shape[-1]], [HEAD_DIM, HEAD_DIM]):
+        return f"its heads are of {q.shape[-1]} and {v.shape[-1]} channels, not {HEAD_DIM}"
+    others = [size for dim, size in enumerate(q.shape) if dim != rows_dim]
+    if not same(k.shape, v.shape) or not same(others, [size for dim, size in enumerate(k.shape) if dim != rows_dim]):
+        return "q, k and v differ in their heads or their batch"
+    if any(x.dtype not in FLOATS for x in (q, k, v)):
+        return f"it computes in {q.dtype}"
+    if scale is not None and not torch_internals.certainly(example(scale) > 0):
+        return "its scale is not positive"
+    if example(node).requires_grad:
+        return "gradients are needed"
+    # A CPU runs the reference, as it does for the projections. A GPU without our kernels has better in PyTorch's own.
+    return None if q.device.type == "cpu" else dispatch.triton_obstacle(q.device)
+
+
+def _rewrite_sdpa(rewriter: Rewriter, node: fx.Node) -> str | None:
+    named: dict[str, Any] = _SDPA | dict(zip(_SDPA, node.args, strict=False)) | dict(node.kwargs)
+    inputs, result = [named["query"], named["key"], named["value"]], example(node)
+    if named["attn_mask"] is not None or named["is_causal"] is not False:
+        return "it has a mask"
+    if not torch_internals.certainly(example(named["dropout_p"]) == 0):
+        return "it has dropout"
+    if _has_own_backend(node):
+        return "another attention backend was chosen for it"
+    if result.dim() != 4:
+        return "its inputs are not [batch, heads, rows, channels]"
+    if reason := _misfit(node, inputs, named.get("scale"), rows_dim=2):
+        return reason
+    # What follows was traced with the result's strides, and may rely on them.
+    rows_first = result.transpose(1, 2).is_contiguous()
+    if not rows_first and not result.is_contiguous():
+        return "its result is laid out neither rows first nor heads first"
+
+    swapped = [x.args[0] if _is_swap(x) else rewriter.call(node, "transpose", x, 1, 2) for x in inputs]
+    new, absorbed = _call(
+        rewriter, node, torch.ops.convrot.attention.default, swapped, inputs, scale=named.get("scale")
+    )
+    new = rewriter.call(node, "transpose", new, 1, 2)
+    rewriter.replace(node, new if rows_first else rewriter.call(node, "contiguous", new), [*inputs, *absorbed])
+    return None
+
+
+def _rewrite_packed(rewriter: Rewriter, node: fx.Node) -> str | None:
+    named = arguments(node)
+    inputs, scale = [named["q"], named["k"], named["v"]], named["softmax_scale"]
+    if reason := _misfit(node, inputs, scale, rows_dim=0):
+        return reason
+    op = torch.ops.convrot.packed_attention.default
+    rewriter.replace(node, *_call(rewriter, node, op, inputs, [], bounds=named["cu_seqlens"], scale=scale))
+    return None
+
+
+def _call(
+    rewriter: Rewriter, node: fx.Node, op: Any, inputs: list[Any], views: list[fx.Node], **named: Any
+) -> tuple[fx.Node, list[fx.Node]]:
+    """Our op on `inputs`, which `node` reads directly or through `views`, and the norm_rope nodes it takes over."""
+    named |= dict(zip("qkv", inputs, strict=True))
+    absorbed = []
+    for name, x in zip("qk", inputs, strict=False):
+        if x.target is not ops.norm_rope:
+            continue
+        readers = [user for reader in x.users for user in (reader.users if reader in views else [reader])]
+        if all(user is node or user.target == "size" for user in readers) and not rewriter.mutation_among([x, node]):
+            inner = arguments(x)
+            named |= {name: inner["x"]} | {f"{name}_{part}": inner[part] for part in ("weight", "eps", "cos", "sin")}
+            absorbed.append(x)
+    new, result = rewriter.call(node, op, **named), example(node)
+    # Under autocast, attention's result need not have v's dtype.
+    return new if example(new).dtype == result.dtype else rewriter.call(node, "to", new, result.dtype), absorbed
+
+
+def _is_swap(node: fx.Node) -> bool:
+    return node.op == "call_method" and node.args[1:] in _SWAPS.get(str(node.target), ())
+
+
+def _has_own_backend(node: fx.Node) -> bool:
+    """Whether it stands inside `sdpa_kernel(...)`, which Dynamo traces as one call on entry and one on exit."""
+    return (
+        sum(getattr(other.target, "__name__", "") == "_sdpa_kernel" for other in node.graph.nodes if other < node) % 2
+        == 1
+    )
