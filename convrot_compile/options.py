@@ -42,7 +42,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Iterable[str] = (), only: Sequence[str] = ()) -> "Options":
-        """Options from keywords, all of them or `only` some. Names in `others` are valid too, and are left to the caller."""
+        """Options from keywords, all of them or `only` some. Names in `others` are valid, and left to the caller."""
         every = [field.name for field in dataclasses.fields(cls)]
         ours = only or every
         valid = [*ours, *others]

@@ -49,6 +49,7 @@ class Rewriter:
         self.graph, self.options, self.owners = graph, options, owners
         self.notes: dict[Site, dict[str, str | None]] = {site: {} for site in owners.values()}
         self.current = ""  # the running pass
+        self._fresh: set[fx.Node] = set()  # inserted, and not yet standing for a node of Dynamo's
 
     def nodes(self, target: Any) -> list[fx.Node]:
         return list(self.graph.find_nodes(op="call_function", target=target))
@@ -91,6 +92,7 @@ class Rewriter:
         function = getattr(type(example(args[0])), target) if isinstance(target, str) else target
         node.meta = {key: value for key, value in before.meta.items() if key in ("stack_trace", "nn_module_stack")}
         node.meta["example_value"] = torch_internals.call_on_fakes(function, example(args), example(kwargs))
+        self._fresh.add(node)
         return node
 
     def extend(self, before: fx.Node, node: fx.Node, **changes: Any) -> fx.Node:
@@ -100,6 +102,9 @@ class Rewriter:
     def replace(self, old: fx.Node, new: fx.Node, matched: Iterable[fx.Node] = ()) -> None:
         """Erase `old` and what it leaves dead among `matched`, and nothing else: dead-looking nodes may write."""
         old.replace_all_uses_with(new)
+        if new in self._fresh:  # the fake tensors of the views downstream are views of the old one
+            new.meta["example_value"] = old.meta["example_value"]
+            self._fresh.remove(new)
         for node in sorted({old, *matched}, reverse=True):
             if not node.users:
                 self.graph.erase_node(node)
