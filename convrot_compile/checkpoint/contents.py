@@ -1,0 +1,251 @@
+"""What a checkpoint holds: its tensors grouped into parameters and, if it is H3, put under diffusers' names."""
+
+import collections
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import messages
+from . import formats, naming, qkv
+from .architecture import SETTINGS, Architecture, architecture_of, is_adaln, is_fp32, rope_frequencies, settings_of
+from .errors import CheckpointError, WriteError, json_object, some
+from .formats import QuantizedParameter, StoredLayer
+from .lazy import Lazy, Stack, row_numbers, take
+from .markers import HEADER_MARKERS, header_markers
+from .naming import ROPE, TABLE, Naming, QkvOrder
+from .reader import FLOAT_DTYPES, Stored
+from .sources import Source
+
+STAMP = "convrot_compile"  # the header entry of the files that we write
+VERSION = 1
+PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+
+_LORA_PARTS = (".lora_A.", ".lora_B.", ".lora_down.", ".lora_up.", ".lokr_w1", ".hada_w1")
+
+
+@dataclass
+class Inventory:
+    """A source's parameters under its own names. Problems are listed, so that a bad file can still be described."""
+
+    prefix: str
+    keys: list[str]
+    parameters: dict[str, Lazy] = field(default_factory=dict)
+    layers: list[StoredLayer] = field(default_factory=list)
+    problems: list[CheckpointError] = field(default_factory=list)
+
+    @property
+    def is_lora(self) -> bool:
+        return any(part in key for key in self.keys for part in _LORA_PARTS)
+
+
+def prefix_of(keys: Mapping[str, Any]) -> str:
+    return next((prefix for prefix in PREFIXES if any(key.startswith(prefix) for key in keys)), "")
+
+
+def take_inventory(source: Source) -> Inventory:
+    """Reads the markers, and no other tensor. With a prefix, keys outside it are another component's."""
+    prefix = prefix_of(source.tensors)
+    tensors = {key.removeprefix(prefix): tensor for key, tensor in source.tensors.items() if key.startswith(prefix)}
+    inventory = Inventory(prefix, list(tensors))
+    markers = {_without_prefix(layer): marker for layer, marker in header_markers(source.metadata).items()}
+    modules: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
+    for key, tensor in tensors.items():
+        path, _, name = key.rpartition(".")
+        modules[path][name] = tensor
+
+    for path, own in modules.items():
+        start = f"{path}." if path else ""
+        try:
+            layer = formats.identify(path, own, markers.get(path))
+            if layer is not None:
+                inventory.layers.append(layer)
+                if layer.format != formats.QKV_PARTS:
+                    inventory.parameters[start + "weight"] = formats.check(layer)
+            inventory.parameters |= {start + name: own[name] for name in own if layer is None or name == "bias"}
+        except CheckpointError as problem:
+            inventory.problems.append(problem)
+    for layer in inventory.layers:
+        if layer.format == formats.QKV_PARTS:
+            _gather_parts(layer, inventory)
+    return inventory
+
+
+def _without_prefix(name: str) -> str:
+    return name.removeprefix(prefix_of({name: None}))
+
+
+def _gather_parts(layer: StoredLayer, inventory: Inventory) -> None:
+    keys = [f"{layer.path}.{part}.weight" for part in formats.PART_NAMES]
+    parts = tuple(inventory.parameters.pop(key) for key in keys if key in inventory.parameters)
+    if len(parts) == len(keys) and len({part.shape for part in parts}) == 1 and len(parts[0].shape) == 2:
+        inventory.parameters[f"{layer.path}.weight"] = Stack(parts)
+    else:
+        inventory.problems.append(layer.error("its parts q, k and v are not three matrices of one shape"))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    inventory: Inventory
+    naming: Naming | None  # the file's own; None if it is not H3
+    parameters: dict[str, Lazy]  # H3's under diffusers' names, another model's under its own
+    settings: dict[str, Any]  # see architecture.SETTINGS
+    ours: bool  # we wrote it, or a quantized model's save_pretrained did
+    qkv_order: QkvOrder | None = None  # None if there is no fused projection
+    qkv_basis: str = ""  # how that order was settled
+
+    @property
+    def pruned(self) -> bool:
+        return self.naming is not None and TABLE in self.parameters
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The header entries to carry over: all but those that describe the very bytes that are being replaced."""
+        return {key: value for key, value in self.source.metadata.items() if key not in (HEADER_MARKERS, STAMP)}
+
+    def name(self, key: str) -> str:
+        """A key or path as the file has it."""
+        return naming.native_name(key) if self.naming == "native" else key
+
+    def architecture(self) -> Architecture:
+        """Raises unless this is a whole H3 video model."""
+        with blaming(self.source):
+            if self.naming is None:
+                keys = some(sorted(self.inventory.keys), 2) or "none"
+                raise CheckpointError(f"it is not a MiniMax-H3 transformer (its keys: {keys})")
+            return architecture_of(self.parameters, self.settings, self.name)
+
+    def stream_dtype(self) -> torch.dtype:
+        """The dtype that the blocks compute in."""
+        if self.naming is not None and (bias := self.parameters.get("context_embedder.bias")) is not None:
+            dtypes = [bias.dtype]
+        else:
+            dtypes = [parameter.dtype for parameter in self.parameters.values()]
+        counts = collections.Counter(dtype for dtype in dtypes if dtype is not None and dtype in FLOAT_DTYPES)
+        return counts.most_common(1)[0][0] if counts else torch.bfloat16
+
+    def dtype_of(self, key: str, stream: torch.dtype | None = None) -> torch.dtype:
+        """The dtype that one of H3's parameters computes in, given that of the blocks (by default, the file's)."""
+        if self.pruned and (is_adaln(key) or key == TABLE):
+            return torch.float32
+        if is_fp32(key):
+            as_saved = self.ours and stream is None and self.parameters[key].dtype
+            return as_saved or torch.float32
+        return stream or self.stream_dtype()
+
+
+@contextlib.contextmanager
+def blaming(source: Source) -> Iterator[None]:
+    """Put the source's name in front of the errors of this block."""
+    try:
+        yield
+    except CheckpointError as error:
+        if isinstance(error, WriteError) or str(error).startswith((f"{source.name}:", *map(str, source.files))):
+            raise
+        raise CheckpointError(f"{source.name}: {error}") from None
+
+
+def read_checkpoint(
+    source: Source, qkv_order: QkvOrder | None = None, inventory: Inventory | None = None
+) -> Checkpoint:
+    """Check and arrange a source, reading only its markers and its rope frequencies."""
+    qkv.check_order("qkv_order", qkv_order)
+    with blaming(source):
+        stamp = _read_stamp(source)
+        inventory = inventory or take_inventory(source)
+        if inventory.is_lora:
+            raise CheckpointError("it is a LoRA, not a model: use pipe.load_lora_weights, or convrot convert --lora")
+        if inventory.problems:
+            others = f" ({len(inventory.problems) - 1} more layers are refused)" if inventory.problems[1:] else ""
+            raise CheckpointError(f"{inventory.problems[0]}{others}")
+
+        parameters = dict(inventory.parameters)
+        ours = bool(stamp) or any(layer.format == formats.MODULE_STATE for layer in inventory.layers)
+        file_naming = naming.naming_of(inventory.keys)
+        if file_naming is None:
+            return Checkpoint(source, inventory, None, parameters, {}, ours)
+        if file_naming == "diffusers":
+            return Checkpoint(source, inventory, file_naming, _unfused(parameters), settings_of(source.config), ours)
+        order, basis = (qkv_order, "as asked") if qkv_order else _qkv_order(source, inventory, ours)
+        settings = settings_of(stamp.get("settings", {}))
+        if ROPE in parameters:
+            settings = settings_of(settings | _rope_settings(parameters.pop(ROPE), settings))
+        parameters = naming.to_diffusers(parameters, order, naming.head_size(parameters))
+        return Checkpoint(source, inventory, file_naming, parameters, settings, ours, order, basis)
+
+
+def stamp_text(settings: Mapping[str, Any]) -> str:
+    return json.dumps({"version": VERSION} | ({"settings": dict(settings)} if settings else {}))
+
+
+def _read_stamp(source: Source) -> dict[str, Any]:
+    if STAMP not in source.metadata:
+        return {}
+    stamp = json_object(source.metadata[STAMP], f"the header's entry {STAMP}")
+    if stamp.get("version") != VERSION:
+        raise CheckpointError(f"its format version is {stamp.get('version')!r}, not {VERSION}: upgrade convrot-compile")
+    if not isinstance(stamp.get("settings", {}), dict):
+        raise CheckpointError(f"the settings in the header's entry {STAMP} are not a JSON object")
+    return stamp
+
+
+def _qkv_order(source: Source, inventory: Inventory, ours: bool) -> tuple[QkvOrder, str]:
+    if ours:
+        return "stacked", "as convrot writes them"
+    if naming.NATIVE_TABLE in inventory.keys or any(
+        isinstance(p, QuantizedParameter) for p in inventory.parameters.values()
+    ):
+        return "stacked", "assumed: the file has ComfyUI's layout"
+    if source.sharded:
+        return "interleaved", "assumed: MiniMax's native shards are"
+    return "stacked", "assumed: the published single files are"
+
+
+def _rope_settings(stored: Lazy, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Diffusers computes the frequencies from a base and a count, so find those that give the file's."""
+    if len(stored.shape) != 1 or not 2 <= stored.shape[0] <= 4096 or stored.dtype not in FLOAT_DTYPES:
+        raise CheckpointError(f"{ROPE} has the wrong shape or dtype: {stored.dtype} {list(stored.shape)}")
+    values, count = stored.read(), stored.shape[0]
+    assert isinstance(values, torch.Tensor)
+    thetas = [settings.get("rope_theta", SETTINGS["rope_theta"])]
+    if 1e-11 < values[-1] < 1:
+        thetas.append(math.pow(float(values[-1]), -count / (count - 1)))
+    for theta in thetas:
+        if torch.allclose(values.float(), rope_frequencies(count, theta), rtol=2**-7, atol=0):  # it may have been bf16
+            return {"rope_freq_dim": count, "rope_theta": theta}
+    raise CheckpointError(f"{ROPE} does not hold rope frequencies, the falling powers of one base")
+
+
+def _unfused(parameters: dict[str, Lazy]) -> dict[str, Lazy]:
+    """After `fuse_qkv_projections`, `to_qkv` is what the model computes with; q, k and v are leftovers."""
+    for key in [key for key in parameters if key.endswith(".attn.to_qkv.weight")]:
+        fused = parameters.pop(key)
+        if len(fused.shape) != 2 or not fused.shape[0] or fused.shape[0] % 3:
+            raise CheckpointError(f"{key} has the wrong shape {list(fused.shape)}")
+        for part, rows in zip(naming.QKV, row_numbers(fused.shape[0]).view(3, -1), strict=True):
+            parameters[key.replace("attn.to_qkv", part)] = take(fused, rows)
+    return parameters
+
+
+def announce(checkpoint: Checkpoint) -> None:
+    """Say what was assumed or passed over, and warn if the weights speak against the qkv order."""
+    name, inventory = checkpoint.source.name, checkpoint.inventory
+    if outside := len(checkpoint.source.tensors) - len(inventory.keys):
+        messages.info(
+            f"{name}: {outside} tensors outside {inventory.prefix}* are not the transformer's, and are skipped"
+        )
+    if checkpoint.qkv_order is None:
+        return
+    messages.info(f"{name}: reading qkv rows as {checkpoint.qkv_order} ({checkpoint.qkv_basis})")
+    with blaming(checkpoint.source):
+        likely = qkv.order_by_statistics(inventory.parameters, naming.head_size(inventory.parameters))
+    if likely not in (None, checkpoint.qkv_order):
+        messages.warn(
+            f"{name}: qkv rows are read as {checkpoint.qkv_order}, but the weights' statistics say {likely}. If the "
+            f"output is noise, pass qkv_order={likely!r} (--qkv-order {likely})"
+        )

@@ -1,0 +1,163 @@
+"""`convrot convert`: a checkpoint to one file in ComfyUI's layout, with one layer in memory at a time."""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from ..options import Options
+from ..weight import QuantizedWeight, work_device
+from . import formats, targets
+from .architecture import is_adaln
+from .contents import Checkpoint, announce, blaming, read_checkpoint
+from .lazy import Computed, Lazy, is_quantized
+from .lora import Lora, merge, read_lora
+from .naming import QkvOrder, native_name
+from .pruning import PruningError, prune
+from .saving import comfy_parameters, write
+from .sources import Location, open_source
+from .writer import check_destination
+
+_ROWS_AT_ONCE = 2048
+
+
+@dataclass
+class Summary:
+    """What a conversion did. Layers go by their native paths."""
+
+    source_bytes: int
+    written_bytes: int | None = None  # None if there was nothing to convert, and no file was written
+    converted: set[str] = field(default_factory=set)
+    left: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))  # by reason
+    errors: dict[str, float] = field(default_factory=dict)  # of each newly quantized weight, relative L2
+    loras: list[Lora] = field(default_factory=list)
+    pruning: PruningError | None = None
+
+
+def convert(
+    source: Location,
+    destination: Location,
+    options: Options | None = None,
+    *,
+    qkv_order: QkvOrder | None = None,
+    loras: Sequence[tuple[Location, float]] = (),
+    skip_unfit_adaln: bool = False,
+    prune_adaln: bool = False,
+    dequantize: bool = False,
+    force: bool = False,
+    progress: bool = False,
+) -> Summary:
+    """Dequantize, merge LoRAs, prune and quantize, each as asked and in that order."""
+    path = Path(destination).expanduser()
+    check_destination(path, force)  # before a download, and before minutes of work
+    with contextlib.ExitStack() as stack:
+        checkpoint = read_checkpoint(stack.enter_context(open_source(source)), qkv_order)
+        checkpoint.architecture()
+        announce(checkpoint)
+        summary = Summary(sum(file.stat().st_size for file in checkpoint.source.files))
+        for location, strength in loras:
+            opened = stack.enter_context(open_source(location))
+            summary.loras.append(read_lora(opened, strength, checkpoint.parameters, skip_unfit_adaln))
+
+        stack.enter_context(blaming(checkpoint.source))
+        parameters = dict(checkpoint.parameters)
+        if dequantize:
+            parameters |= _dequantized(parameters, summary)
+        parameters = merge(parameters, summary.loras)
+        if prune_adaln and not checkpoint.pruned:
+            weights = [p for key, p in parameters.items() if is_adaln(key) and key.endswith(".weight")]
+            with _bar("pruning", weights, progress) as bar:
+                parameters, summary.pruning = prune(parameters, lambda done: bar.update(math.prod(done.shape)))
+        quantized = {} if dequantize else _quantized(parameters, options or Options(), summary)
+        if not (summary.converted or summary.loras or summary.pruning or _needs_repacking(checkpoint)):
+            return summary
+
+        for key, parameter in parameters.items():
+            was_just_pruned = summary.pruning is not None and (is_adaln(key) or key not in checkpoint.parameters)
+            if not is_quantized(parameter) and not was_just_pruned:
+                parameters[key] = _cast(parameter, checkpoint.dtype_of(key, torch.bfloat16 if dequantize else None))
+        native = comfy_parameters(parameters | quantized, checkpoint.settings)
+        with _bar("converting", native.values(), progress) as bar:
+            summary.written_bytes = write(
+                path,
+                native,
+                checkpoint.metadata,
+                checkpoint.settings,
+                force=force,
+                written=lambda done: bar.update(math.prod(done.shape)),
+            )
+    return summary
+
+
+def _bar(title: str, parameters: Iterable[Lazy], shown: bool) -> tqdm:
+    total = sum(math.prod(parameter.shape) for parameter in parameters)
+    return tqdm(desc=title, total=total, unit=" weights", unit_scale=True, disable=not shown)
+
+
+def _needs_repacking(checkpoint: Checkpoint) -> bool:
+    """Whether the source is anything but the one file, in the layout, that we would write."""
+    written_formats = (formats.COMFY_INT8, formats.CALIBRATED_INT8, formats.QKV_PARTS)
+    return (
+        checkpoint.qkv_order != "stacked"
+        or checkpoint.source.sharded
+        or any(layer.format not in written_formats for layer in checkpoint.inventory.layers)
+    )
+
+
+def _cast(parameter: Lazy, dtype: torch.dtype) -> Lazy:
+    if parameter.dtype == dtype:
+        return parameter
+    return Computed(parameter.shape, dtype, lambda: _tensor(parameter).to(dtype))
+
+
+def _tensor(parameter: Lazy) -> torch.Tensor:
+    value = parameter.read()
+    assert isinstance(value, torch.Tensor)
+    return value
+
+
+def _dequantized(parameters: Mapping[str, Lazy], summary: Summary) -> dict[str, Lazy]:
+    def dequantize(parameter: Lazy) -> torch.Tensor:
+        weight = parameter.read()
+        assert isinstance(weight, QuantizedWeight)
+        # A calibrated layer's shift and offset cancel, up to the rounding of its codes, so the matrix is all of it.
+        return weight.to(work_device(weight.codes)).dequantize().cpu()
+
+    chosen = {key: parameter for key, parameter in parameters.items() if is_quantized(parameter)}
+    summary.converted = {native_name(key.removesuffix(".weight")) for key in chosen}
+    return {key: Computed(p.shape, torch.float32, functools.partial(dequantize, p)) for key, p in chosen.items()}
+
+
+def _quantized(parameters: Mapping[str, Lazy], options: Options, summary: Summary) -> dict[str, Lazy]:
+    def quantize(layer: str, parameter: Lazy) -> QuantizedWeight:
+        weight = _tensor(parameter)
+        quantized = targets.quantize(f"{layer}.weight", weight, options)
+        summary.errors[layer] = max(summary.errors.get(layer, 0.0), _error(quantized, weight))
+        return quantized.to("cpu")
+
+    chosen: dict[str, Lazy] = {}
+    for path, reason in targets.choose(parameters, options, is_h3=True).items():
+        layer, key = native_name(path), f"{path}.weight"
+        if reason is None:
+            summary.converted.add(layer)
+            chosen[key] = Computed(parameters[key].shape, None, functools.partial(quantize, layer, parameters[key]))
+        else:
+            summary.left[reason].add(layer)
+    return chosen
+
+
+def _error(quantized: QuantizedWeight, weight: torch.Tensor) -> float:
+    difference = size = 0.0
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        exact = weight[rows].to(quantized.codes.device, torch.float32)
+        # By rows, then in float64: one fp32 norm over millions of values drifts on the CPU.
+        difference += float((quantized.take_rows(rows).dequantize() - exact).norm(dim=1).double().square().sum())
+        size += float(exact.norm(dim=1).double().square().sum())
+    return math.sqrt(difference / size) if size else 0.0

@@ -1,0 +1,37 @@
+"""The error that a bad checkpoint raises, and help with its wording."""
+
+import json
+from typing import Any
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be read or written. The message is one line, and names the file or layer and the cause."""
+
+    def __init__(self, message: str) -> None:
+        # Keys and formats quoted in a message come from the file, and may hold line breaks or terminal escapes.
+        super().__init__(printable(message))
+
+
+class WriteError(CheckpointError):
+    """The cause lies with the destination, not with the source."""
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def some(names: list[str], shown: int = 3) -> str:
+    """The first few of a list that may be a thousand long."""
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
+
+
+def json_object(text: bytes | str, what: str) -> dict[str, Any]:
+    """Parse JSON that came from a file; `what` names it in the error."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{what} is not JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{what} is not a JSON object")
+    return value

@@ -1,0 +1,262 @@
+"""Puts a checkpoint into a model. All is checked and read before the model is touched: a bad file changes nothing."""
+
+import collections
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import h3, messages
+from ..hosts.pruned import PrunedModulation, is_pruned, pruned_modules
+from ..layer import FloatLinear, QuantizedLinear, install, leave_float, uninstall
+from ..options import Options
+from ..weight import INPUT_TENSORS, ROW_TENSORS, QuantizedWeight
+from . import naming, qkv, targets
+from .architecture import SETTINGS, is_optional, rope_frequencies
+from .contents import Checkpoint, announce, blaming
+from .errors import CheckpointError, some
+from .lazy import Lazy, UnlikeParts, Value, is_quantized
+from .models import METADATA, state_of
+from .naming import NATIVE_TABLE, ROPE, TABLE, Naming, QkvOrder
+from .reader import FLOAT_DTYPES, InMemory
+
+Device = torch.device | str | int
+
+_PLAIN_LINEARS = (nn.Linear, FloatLinear, QuantizedLinear)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A place in the model for one parameter or buffer."""
+
+    module: nn.Module
+    name: str
+    tensor: torch.Tensor  # what is there now; for a quantized layer, its float view
+
+
+def _slots(root: nn.Module, prefix: str = "") -> dict[str, _Slot]:
+    slots = {}
+    for key, tensor in state_of(root).items():
+        path, _, name = key.rpartition(".")
+        module = root.get_submodule(path)
+        if isinstance(module, QuantizedLinear) and name != "bias":
+            if name in ROW_TENSORS + INPUT_TENSORS:
+                continue
+            tensor = module.weight
+        slots[prefix + key] = _Slot(module, name, tensor)
+    return slots
+
+
+def fill(
+    model: Any,
+    checkpoint: Checkpoint,
+    options: Options,
+    device: Device | None,
+    dtype: torch.dtype | None,
+    model_order: QkvOrder | None,
+) -> None:
+    with blaming(checkpoint.source), torch.inference_mode(False), torch.no_grad():
+        slots = _slots(model)
+        model_naming = naming.naming_of(slots)
+        if model_naming is not None and checkpoint.naming is None:
+            checkpoint.architecture()  # raises, and says what the file is
+        if model_naming is None and checkpoint.naming is not None:
+            raise CheckpointError(f"it is a MiniMax-H3 transformer, and this {type(model).__name__} is not")
+        name = checkpoint.name if model_naming == "diffusers" else str
+        blank = all(p.is_meta and p.dtype == torch.float32 for p in model.parameters())
+        home = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
+
+        replacements = _replacements(model, model_naming, checkpoint)
+        for path, module in replacements.items():
+            slots = {key: slot for key, slot in slots.items() if not key.startswith(f"{path}.")}
+            slots |= _slots(module, f"{path}.")
+        parameters = _arrange(checkpoint, model, model_naming, slots, model_order)
+        _check_fit(parameters, slots, name)
+        _check_buffers(model, slots, model_naming)
+        announce(checkpoint)
+        reasons = _choose(parameters, slots, options, model_naming)
+
+        staged: dict[str, tuple[Value, torch.dtype, Device]] = {}
+        for key, parameter in parameters.items():
+            slot = slots[key]
+            wanted = _dtype(key, slot, model, model_naming, checkpoint, dtype) if dtype or blank else slot.tensor.dtype
+            destination = device if device is not None else home if slot.tensor.is_meta else slot.tensor.device
+            value = _read(name(key), parameter, wanted, reasons.get(key.removesuffix(".weight"), "") is None, options)
+            # Where the model still holds its old tensor, the new one waits on the CPU.
+            staged[key] = (value.to(destination if slot.tensor.is_meta else "cpu"), wanted, destination)
+
+        # Nothing below depends on the file.
+        for path, module in replacements.items():
+            parent, _, name = path.rpartition(".")
+            setattr(model.get_submodule(parent), name, module)
+        _commit(staged, slots)
+        _finish(model, model_naming, checkpoint, reasons, device)
+
+
+def _replacements(model: Any, model_naming: Naming | None, checkpoint: Checkpoint) -> dict[str, nn.Module]:
+    """The modules that a diffusers model must swap in to take a pruned checkpoint."""
+    if model_naming is None or checkpoint.pruned == is_pruned(model):
+        return {}
+    if not checkpoint.pruned:
+        raise CheckpointError("it has the full adaLN, but the model has the pruned form")
+    if model_naming == "native":
+        raise CheckpointError(f"it is pruned, but the model has no {NATIVE_TABLE}: build the model's pruned variant")
+    checkpoint.architecture()
+    points, rank = checkpoint.parameters[TABLE].shape
+    return pruned_modules(model, points, rank)
+
+
+def _arrange(
+    checkpoint: Checkpoint,
+    model: nn.Module,
+    model_naming: Naming | None,
+    slots: Mapping[str, _Slot],
+    order: QkvOrder | None,
+) -> dict[str, Lazy]:
+    """The checkpoint's parameters under the model's keys."""
+    parameters = dict(checkpoint.parameters)
+    if model_naming == "native":
+        order = order or qkv.order_of_model(model)
+        messages.info(f"giving {type(model).__name__} its qkv rows {order}")
+        parameters = naming.to_native(parameters, order)
+        if ROPE in slots:
+            settings = SETTINGS | checkpoint.settings
+            parameters[ROPE] = InMemory(rope_frequencies(settings["rope_freq_dim"], settings["rope_theta"]))
+    if unused := [key for key in parameters if is_optional(key) and key not in slots]:
+        messages.warn(f"skipping {some(unused, 1)}: the model has no sparse attention, and dense attention needs none")
+    return {key: parameter for key, parameter in parameters.items() if key not in unused}
+
+
+def _check_fit(parameters: Mapping[str, Lazy], slots: Mapping[str, _Slot], name: Callable[[str], str]) -> None:
+    if unknown := sorted({name(key) for key in parameters if key not in slots}):
+        raise CheckpointError(f"the model has no place for {some(unknown)}")
+    filled = {id(slots[key].tensor) for key, parameter in parameters.items() if not is_quantized(parameter)}
+    if missing := sorted(
+        {name(key) for key, s in slots.items() if key not in parameters and id(s.tensor) not in filled}
+    ):
+        fused = any(".to_qkv." in key for key in missing)
+        raise CheckpointError(f"missing {some(missing)}" + ("; load before fuse_qkv_projections" if fused else ""))
+    for key, parameter in parameters.items():
+        slot = slots[key]
+        if parameter.shape != tuple(slot.tensor.shape):
+            raise CheckpointError(
+                f"{name(key)} has the wrong shape: it gives {list(parameter.shape)}, and the model has "
+                f"{list(slot.tensor.shape)}"
+            )
+        if is_quantized(parameter) and type(slot.module) not in _PLAIN_LINEARS:
+            raise CheckpointError(
+                f"{name(key)} is quantized, but its module is a {type(slot.module).__name__}, no nn.Linear"
+            )
+        if not is_quantized(parameter) and slot.tensor.is_floating_point() and parameter.dtype not in FLOAT_DTYPES:
+            raise CheckpointError(f"{name(key)} is {parameter.dtype}, not a float tensor")
+
+
+def _check_buffers(model: nn.Module, slots: Mapping[str, _Slot], model_naming: Naming | None) -> None:
+    """No file holds the buffers that a model computes for itself, and we know how to compute only H3's."""
+    for key, buffer in model.named_buffers():
+        known = key.replace("_orig_mod.", "") in slots or (key == ROPE and model_naming == "diffusers")
+        if buffer.is_meta and not known:
+            raise CheckpointError(
+                f"the model's buffer {key} is on the meta device and in no checkpoint: build the model under "
+                "accelerate.init_empty_weights(), which computes buffers"
+            )
+
+
+def _choose(
+    parameters: Mapping[str, Lazy], slots: Mapping[str, _Slot], options: Options, model_naming: Naming | None
+) -> dict[str, str | None]:
+    linears = {key: p for key, p in parameters.items() if isinstance(slots[key].module, nn.Linear)}
+    reasons = targets.choose(linears, options, model_naming is not None)
+    uses = collections.Counter(id(slot.tensor) for slot in slots.values())
+    for path in [path for path, reason in reasons.items() if reason is None]:
+        slot = slots[f"{path}.weight"]
+        if type(slot.module) not in _PLAIN_LINEARS:
+            reasons[path] = f"{type(slot.module).__name__} is not a plain nn.Linear"
+        elif uses[id(slot.tensor)] > 1:
+            reasons[path] = "its weight is tied to another"
+    return reasons
+
+
+def _dtype(
+    key: str,
+    slot: _Slot,
+    model: nn.Module,
+    model_naming: Naming | None,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype | None,
+) -> torch.dtype:
+    if model_naming == "diffusers":
+        return checkpoint.dtype_of(key, dtype)
+    if not slot.tensor.is_floating_point():
+        return slot.tensor.dtype
+    kept = getattr(model, "_keep_in_fp32_modules", None) or ()
+    if key in (ROPE, NATIVE_TABLE) or any(part in kept for part in key.split(".")):
+        return torch.float32
+    return dtype or checkpoint.stream_dtype()
+
+
+def _read(key: str, parameter: Lazy, dtype: torch.dtype, quantize: bool, options: Options) -> Value:
+    try:
+        value = parameter.read()
+    except UnlikeParts as error:
+        raise CheckpointError(f"{key}: q, k and v do not fit one fused layer ({error}); use diffusers' model") from None
+    if isinstance(value, QuantizedWeight):
+        return value
+    return targets.quantize(key, value, options) if quantize else value.to(dtype)
+
+
+def _commit(staged: dict[str, tuple[Value, torch.dtype, Device]], slots: dict[str, _Slot]) -> None:
+    """Empties both arguments as it goes, so that each old and each staged tensor is freed in turn."""
+    sharing = collections.defaultdict(list)
+    for key, slot in slots.items():
+        sharing[id(slot.tensor)].append((key, slot.module, slot.name))
+    quantized = {key for key in staged if isinstance(staged[key][0], QuantizedWeight)}
+    for key in list(staged):
+        (value, dtype, device), slot = staged.pop(key), slots.pop(key)
+        if isinstance(value, QuantizedWeight):
+            assert isinstance(slot.module, nn.Linear)
+            install(slot.module, value.to(device)).float_dtype = dtype
+            continue
+        tensor = value.to(device)
+        if slot.name == "weight" and isinstance(slot.module, QuantizedLinear | FloatLinear):
+            uninstall(slot.module)
+        if isinstance(old := getattr(slot.module, slot.name), nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=old.requires_grad)
+        for other, module, name in sharing[id(slot.tensor)]:  # tied weights stay tied
+            if other not in quantized:
+                setattr(module, name, tensor)
+
+
+def _finish(
+    model: Any,
+    model_naming: Naming | None,
+    checkpoint: Checkpoint,
+    reasons: Mapping[str, str | None],
+    device: Device | None,
+) -> None:
+    if model_naming == "diffusers":
+        config = model.config
+        model.rope.inv_freq = rope_frequencies(config.rope_freq_dim, config.rope_theta).to(model.proj_in.bias.device)
+        if checkpoint.pruned:
+            model.register_to_config(time_embed_dim=checkpoint.parameters[TABLE].shape[1])
+    for module in model.modules():
+        if isinstance(module, PrunedModulation):
+            module.stream_dtype = model.context_embedder.bias.dtype
+    if device is not None:
+        model.to(device)  # the buffers that no file holds
+    setattr(model, METADATA, checkpoint.metadata)
+
+    left = {
+        path: why
+        for path, why in reasons.items()
+        if h3.is_block_layer(path) and why not in (None, targets.ALREADY_QUANTIZED)
+    }
+    for path, reason in left.items():
+        if type(linear := model.get_submodule(path)) is nn.Linear:
+            leave_float(linear, str(reason), pinned=True)
+    counts = collections.Counter(reasons.values())
+    summary = f"{counts[targets.ALREADY_QUANTIZED]} layers as stored, {counts[None]} quantized on the way in"
+    summary += "".join(f"; {count} left in float ({why})" for why, count in collections.Counter(left.values()).items())
+    messages.info(f"loaded {checkpoint.source.name}: {summary}")

@@ -1,0 +1,107 @@
+"""`load` and `load_into`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from ..options import Options
+from . import qkv
+from .architecture import Architecture
+from .contents import Checkpoint, read_checkpoint
+from .errors import CheckpointError
+from .filling import Device, fill
+from .models import hooks_of, require_plain_weights
+from .naming import QkvOrder
+from .reader import FLOAT_DTYPES
+from .sources import Location, open_source
+
+
+def load(
+    source: Location,
+    device: Device = "cpu",
+    *,
+    dtype: torch.dtype | None = None,
+    qkv_order: QkvOrder | None = None,
+    include: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    group_size: int = 256,
+) -> nn.Module:
+    """Return diffusers' H3 transformer with its blocks in int8, ready for the pipeline and for the backend.
+
+    Args:
+        source: A file, a folder or a hub name. Stored codes are used as they are; float blocks are quantized as they
+            stream in.
+        device: Where the model goes.
+        dtype: The dtype that the blocks compute in; by default the checkpoint's.
+        qkv_order: The row order of the checkpoint's fused qkv weights, if it is not the one that is assumed.
+        include, exclude, group_size: Which float layers are quantized, and how, as in `quantize_`.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, or is not one that can be loaded.
+    """
+    options = Options(include=include, exclude=exclude, group_size=group_size)
+    _check_arguments(device, dtype)
+    try:
+        from diffusers import MiniMaxH3Transformer3DModel
+    except ImportError as error:
+        raise ImportError("load needs diffusers 0.43 or later: pip install 'convrot-compile[diffusers]'") from error
+    with open_source(source) as opened:
+        checkpoint = read_checkpoint(opened, qkv_order)
+        config = loadable_architecture(checkpoint).config
+        with torch.device("meta"), torch.inference_mode(False):
+            model = MiniMaxH3Transformer3DModel(**config).float().eval()
+        fill(model, checkpoint, options, device, dtype, None)
+    return model.requires_grad_(False)
+
+
+def load_into(
+    model: nn.Module,
+    source: Location,
+    device: Device | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    qkv_order: QkvOrder | None = None,
+    model_qkv_order: QkvOrder | None = None,
+    include: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    group_size: int = 256,
+) -> nn.Module:
+    """As `load`, into a model that the caller built, and return that model. On an error it is unchanged.
+
+    Args:
+        model: H3 under either naming, or any model whose keys are the checkpoint's. It may be on the meta device.
+        device: By default each tensor stays where it is, and meta tensors go to the CPU.
+        dtype: By default the model's; for a meta model that is all fp32, and so was given none, the checkpoint's.
+        model_qkv_order: The qkv row order of a model with native names, if it is not the one that is assumed.
+    """
+    options = Options(include=include, exclude=exclude, group_size=group_size)
+    _check_arguments(device, dtype)
+    qkv.check_order("model_qkv_order", model_qkv_order)
+    inner = getattr(model, "_orig_mod", model)
+    require_plain_weights(inner, "loaded into")
+    for path, module in inner.named_modules():
+        if hooks := hooks_of(module):  # they keep copies of the old tensors, or sit on modules that get replaced
+            raise CheckpointError(
+                f"load the weights before enabling {next(iter(hooks))}, which {path or 'the model'} has"
+            )
+    with open_source(source) as opened:
+        fill(inner, read_checkpoint(opened, qkv_order), options, device, dtype, model_qkv_order)
+    return model
+
+
+def loadable_architecture(checkpoint: Checkpoint) -> Architecture:
+    architecture = checkpoint.architecture()
+    if architecture.output_heads > 1:
+        raise CheckpointError(
+            f"{checkpoint.source.name}: {checkpoint.name('proj_out')} is a bank of {architecture.output_heads} output "
+            "heads, among which ComfyUI's sampler picks; diffusers' model has one"
+        )
+    return architecture
+
+
+def _check_arguments(device: Device | None, dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
+    if device is not None:
+        torch.empty(0, device=device)  # fail now, and not after the first gigabytes

@@ -1,0 +1,108 @@
+"""Makes the pruned form (see hosts/pruned.py) of a full checkpoint.
+
+With c(t) = silu(time_embedder(t)) ~ mean + table(t) @ basis, each adaLN projection W c + b becomes
+(W basis.T) table(t) + (W mean + b).
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from ..hosts.pruned import interpolate
+from ..weight import QuantizedWeight, work_device
+from .architecture import is_adaln
+from .errors import CheckpointError
+from .lazy import Lazy
+from .naming import TABLE
+from .reader import InMemory
+
+POINTS = 1025
+RANK = 8
+MAX_TIMES_BF16 = 4  # the error that is allowed, as a multiple of that of rounding the modulation to bf16
+
+_PROBES = 32
+_ROWS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class PruningError:
+    """Relative L2 errors of one layer's modulation, each at its worst timestep."""
+
+    layer: str
+    pruned: float
+    bf16: float
+
+    def __str__(self) -> str:
+        return f"{self.pruned:.3%} in the modulation of {self.layer} (rounding it to bf16 gives {self.bf16:.3%})"
+
+
+def prune(parameters: Mapping[str, Lazy], step: Callable[[Lazy], object]) -> tuple[dict[str, Lazy], PruningError]:
+    """The parameters in pruned form, and the worst layer's error. `step` is called for each weight that is done."""
+    # The table's points, and those half way between, where interpolating errs most.
+    timesteps = torch.linspace(0, 1, 2 * POINTS - 1, dtype=torch.float64)
+    curve = _curve(parameters, timesteps)
+    mean = curve[::2].mean(dim=0)
+    left, sizes, right = torch.linalg.svd(curve[::2] - mean, full_matrices=False)
+    # Coordinates of unit size leave each direction's magnitude to the weights, which fp16 then holds well.
+    table = (left[:, :RANK] * math.sqrt(POINTS)).float().contiguous()
+    basis = sizes[:RANK, None] * right[:RANK] / math.sqrt(POINTS)
+
+    coordinates = interpolate(table, timesteps)
+    misfit = (mean + coordinates.double() @ basis - curve).norm(dim=1)
+    probes = torch.cat([torch.linspace(0, len(timesteps) - 1, _PROBES).long(), misfit.argmax()[None]])
+    inputs = torch.cat([basis, mean[None], curve[probes]]).float()
+
+    pruned = {key: parameter for key, parameter in parameters.items() if not key.startswith("time_embedder.")}
+    pruned[TABLE] = InMemory(table)
+    errors = []
+    for path in [key.removesuffix(".weight") for key in parameters if is_adaln(key) and key.endswith(".weight")]:
+        directions, at_mean, exact = _apply(parameters[f"{path}.weight"], inputs).split([len(basis), 1, len(probes)])
+        bias = _float(parameters[f"{path}.bias"]).float()
+        weight, new_bias, exact = directions.T.contiguous().half(), (at_mean[0] + bias).half(), exact + bias
+        fitted = F.linear(coordinates[probes], weight.float(), new_bias.float())
+        error = PruningError(path, _worst(fitted, exact), _worst(exact.bfloat16().float(), exact))
+        if not error.pruned <= MAX_TIMES_BF16 * max(error.bf16, 2**-10):
+            raise CheckpointError(f"pruning is refused: it would cause an error of {error}")
+        errors.append(error)
+        pruned[f"{path}.weight"], pruned[f"{path}.bias"] = InMemory(weight), InMemory(new_bias)
+        step(parameters[f"{path}.weight"])
+    return pruned, max(errors, key=lambda error: error.pruned)
+
+
+def _float(parameter: Lazy) -> torch.Tensor:
+    value = parameter.read()
+    return value.dequantize() if isinstance(value, QuantizedWeight) else value
+
+
+def _curve(parameters: Mapping[str, Lazy], timesteps: torch.Tensor) -> torch.Tensor:
+    """What the adaLN projections read, [timesteps, time_embed_dim]. In fp32, as the model computes it."""
+    half = parameters["time_embedder.linear_1.weight"].shape[1] // 2
+    angles = timesteps[:, None] * torch.exp(-math.log(10000.0) * torch.arange(half) / half)
+    curve = torch.cat([angles.cos(), angles.sin()], dim=1).float()
+    for layer in ("time_embedder.linear_1", "time_embedder.linear_2"):
+        weight, bias = (_float(parameters[f"{layer}.{name}"]).float() for name in ("weight", "bias"))
+        curve = F.silu(F.linear(curve, weight, bias))
+    if not curve.isfinite().all():
+        raise CheckpointError("time_embedder has non-finite values")
+    return curve.double()
+
+
+def _apply(parameter: Lazy, inputs: torch.Tensor) -> torch.Tensor:
+    """inputs @ weight.T, without the weight's gigabyte of fp32."""
+    weight, device = parameter.read(), work_device(inputs)
+    outputs = []
+    for start in range(0, parameter.shape[0], _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        if isinstance(weight, QuantizedWeight):
+            part = weight.take_rows(rows).to(device).dequantize()
+        else:
+            part = weight[rows].to(device).float()
+        outputs.append(F.linear(inputs.to(device), part).cpu())
+    return torch.cat(outputs, dim=1)
+
+
+def _worst(got: torch.Tensor, exact: torch.Tensor) -> float:
+    return float(((got - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)).max())

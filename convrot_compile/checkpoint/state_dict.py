@@ -1,0 +1,59 @@
+"""Quantizing a state dict, for hosts that load weights themselves."""
+
+import collections
+from collections.abc import MutableMapping, Sequence
+
+import torch
+
+from ..options import Options
+from . import formats, naming, targets
+from .contents import prefix_of
+from .errors import CheckpointError
+from .lazy import Computed, Lazy
+from .markers import MARKER
+from .reader import FLOAT_DTYPES, InMemory
+
+
+def quantize_state_dict_(
+    state_dict: MutableMapping[str, torch.Tensor],
+    *,
+    include: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    group_size: int = 256,
+) -> tuple[int, str]:
+    """Give H3's block layers ComfyUI's int8 ConvRot form, in place. Return their number, and a note for the log.
+
+    Keys, their prefix and the order of rows stay as they are, under either naming: `L.weight` becomes int8 and gains
+    `L.weight_scale` and `L.comfy_quant`. Layers that are quantized already are left alone. For another model, pass
+    `include`. On an error nothing is changed.
+    """
+    options = Options(include=include, exclude=exclude, group_size=group_size)
+    prefix = prefix_of(state_dict)
+    keys = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
+    is_h3 = naming.naming_of(keys) is not None
+    if not is_h3 and include is None:
+        return 0, "nothing to convert: this is not a MiniMax-H3 transformer, and no include patterns were given"
+
+    def parameter(key: str) -> Lazy:
+        weight = state_dict[prefix + key]
+        if weight.dtype in FLOAT_DTYPES and key.removesuffix("weight") + MARKER not in keys:
+            return InMemory(weight)
+        return Computed(tuple(weight.shape), None, lambda: weight)  # in whichever format: it is never read
+
+    reasons = targets.choose({key: parameter(key) for key in sorted(keys) if key.endswith(".weight")}, options, is_h3)
+    chosen = [f"{prefix}{path}." for path, reason in reasons.items() if reason is None]
+    # Each float weight is freed as its codes are made, so whatever can fail is looked for first.
+    for layer in chosen:
+        weight = state_dict[layer + "weight"]
+        if weight.is_meta:
+            raise CheckpointError(f"{layer}weight is on the meta device, and has no values")
+        if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+            raise CheckpointError(f"{layer}weight has non-finite values")
+    for layer in chosen:
+        weight = state_dict[layer + "weight"]
+        _, tensors = formats.encode(targets.quantize(layer + "weight", weight, options).to(weight.device))
+        state_dict.update({layer + name: tensor for name, tensor in tensors.items()})
+
+    left = collections.Counter(reason for reason in reasons.values() if reason is not None)
+    done = f"converted {len(chosen)} layers to int8 ConvRot" if chosen else "nothing to convert"
+    return len(chosen), done + "".join(f"; left {count} ({reason})" for reason, count in left.items())

@@ -1,0 +1,172 @@
+"""The command line: convrot convert | inspect | bench."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from .checkpoint import CheckpointError
+from .checkpoint.conversion import Summary, convert
+from .checkpoint.errors import some
+from .checkpoint.inspection import human_size, inspect
+from .kernels.rotation import check_group_size
+from .messages import ConvRotWarning
+from .options import Options
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 1 if the input is refused or there is nothing to do, and 130 if interrupted."""
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser(with_bench="bench" in argv[:1]).parse_args(argv)
+    try:
+        with _plain_warnings():
+            return int(args.run(args))
+    except CheckpointError as error:
+        print(f"convrot: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("convrot: interrupted", file=sys.stderr)
+        return 130
+
+
+def _parser(with_bench: bool) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="convrot", description="Rotated int8 for MiniMax-H3.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    converter = command("convert", "write a checkpoint as one int8 ConvRot file in ComfyUI's layout")
+    add = converter.add_argument
+    add("source", metavar="SOURCE", help="a safetensors file, a folder or a hub name")
+    add("destination", metavar="DEST", help="the safetensors file to write")
+    add("--force", action="store_true", help="replace DEST if it exists")
+    add("--dequantize", action="store_true", help="go back to bf16")
+    add("--prune-adaln", action="store_true", help="write the pruned form, 26 GB smaller, if its error is small")
+    add("--lora", action="append", type=_lora, metavar="FILE[:STRENGTH]", help="merge a LoRA in float (repeatable)")
+    add("--skip-unfit-adaln", action="store_true", help="leave out LoRA factors made for the other form of the adaLN")
+    add("--qkv-order", choices=["stacked", "interleaved"], help="the row order of SOURCE's fused qkv weights")
+    add("--include", action="append", metavar="GLOB", help="quantize these layers, not the blocks' (repeatable)")
+    add("--exclude", action="append", metavar="GLOB", help="leave these layers in float (repeatable)")
+    add("--group-size", type=_group_size, metavar="N", help="the rotation's size, a power of 4 (default: 256)")
+    add("--quiet", action="store_true", help="show no progress bar")
+    converter.set_defaults(run=_convert, usage_error=converter.error)
+
+    inspector = command("inspect", "show what a checkpoint is, from its header and markers")
+    inspector.add_argument("file", metavar="FILE", help="a safetensors file or a folder")
+    inspector.set_defaults(run=_inspect)
+
+    bencher = command("bench", "time H3's projections and one block on this machine")
+    if with_bench:  # it brings in the compiler, which the other commands need not wait for
+        from . import bench
+
+        bench.add_arguments(bencher)
+        bencher.set_defaults(run=bench.run)
+    return parser
+
+
+def _lora(text: str) -> tuple[str, float]:
+    """A path may have colons of its own (C:\\loras\\turbo.safetensors), so only a number counts as a strength."""
+    path, _, strength = text.rpartition(":")
+    if not path or os.path.exists(text):
+        return text, 1.0
+    try:
+        value = float(strength)
+    except ValueError:
+        if not os.path.exists(path):
+            return text, 1.0
+        value = math.nan
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"the strength {strength!r} is not a number")
+    return path, value
+
+
+def _group_size(text: str) -> int:
+    try:
+        check_group_size(int(text) if text.isdecimal() else text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return int(text)
+
+
+def _convert(args: argparse.Namespace) -> int:
+    given = {name: value for name in ("include", "exclude", "group_size") if (value := getattr(args, name))}
+    if args.dequantize and given:
+        args.usage_error("--dequantize quantizes nothing, so it takes no --include, --exclude or --group-size")
+    with _terminating_as_interrupt():
+        summary = convert(
+            args.source,
+            args.destination,
+            Options(**given),
+            qkv_order=args.qkv_order,
+            loras=args.lora or (),
+            skip_unfit_adaln=args.skip_unfit_adaln,
+            prune_adaln=args.prune_adaln,
+            dequantize=args.dequantize,
+            force=args.force,
+            progress=not args.quiet,
+        )
+    print("\n".join(_summary_lines(summary, args)))
+    return 1 if summary.written_bytes is None else 0
+
+
+def _summary_lines(summary: Summary, args: argparse.Namespace) -> Iterator[str]:
+    if summary.written_bytes is None:
+        why = " has no quantized layer" if args.dequantize else " has no layer left to quantize"
+        yield f"Nothing to convert: {args.source}{why}. No file was written."
+    else:
+        yield f"Wrote {args.destination}: {human_size(summary.source_bytes)} -> {human_size(summary.written_bytes)}"
+        yield f"  converted {len(summary.converted)} layers to {'bf16' if args.dequantize else 'int8 ConvRot'}"
+    for reason, layers in summary.left.items():
+        yield f"  left {len(layers)}: {reason} ({some(sorted(layers), 1)})"
+    if summary.errors:
+        layer, error = max(summary.errors.items(), key=lambda item: item[1])
+        yield f"  worst weight error: {error:.2%} in {layer}"
+    for lora in summary.loras:
+        skipped = f", without its factors for {some(lora.skipped)}" if lora.skipped else ""
+        yield f"  merged {lora.name} into {len(lora.layers)} layers{skipped}"
+    if summary.pruning is not None:
+        yield f"  pruned the adaLN; worst error: {summary.pruning}"
+    elif args.prune_adaln:
+        yield "  the adaLN was pruned already"
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    text, loadable = inspect(args.file)
+    print(text)
+    return 0 if loadable else 1
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Our warnings as lines of output, without a source file and a line number."""
+    original = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *rest: object, **more: object) -> str:
+        if issubclass(category, ConvRotWarning):
+            return f"convrot: warning: {str(message).removeprefix('convrot: ')}\n"
+        return original(message, category, *rest, **more)  # type: ignore[arg-type]
+
+    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.formatwarning = original
+
+
+@contextmanager
+def _terminating_as_interrupt() -> Iterator[None]:
+    """Let `kill` unwind as Ctrl-C does, so that the partial file is removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
