@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import ops
-from .weight import INPUT_TENSORS, ROW_TENSORS, QuantizedWeight, quantize_weight
+from .kernels.operands import BITS
+from .kernels.reference import FP8
+from .ops import launch
+from .weight import INPUT_TENSORS, TENSORS, QuantizedWeight, quantize_weight
 from .weight_view import REFUSAL, WeightView
 
 STATE_FORMAT = {"format": "convrot_compile", "version": 1}
-_TENSORS = ROW_TENSORS + INPUT_TENSORS
 
 
 class FloatLinear(nn.Linear):
@@ -33,7 +35,7 @@ class FloatLinear(nn.Linear):
 class QuantizedLinear(nn.Linear):
     """Holds only plain integer parameters: every offloader moves them, and `.to(bfloat16)` cannot round them.
 
-    They are the tensors of a `QuantizedWeight`, with the fp32 ones viewed as int32.
+    They are the tensors of a `QuantizedWeight`, with the float ones viewed as integers.
     """
 
     codes: nn.Parameter
@@ -42,6 +44,12 @@ class QuantizedLinear(nn.Linear):
     input_scale: nn.Parameter | None
     input_shift: nn.Parameter | None
     input_step: nn.Parameter | None
+    group_scales: nn.Parameter | None
+    codebook: nn.Parameter | None
+    zeros: nn.Parameter | None
+    column_groups: nn.Parameter | None
+    packing: str
+    compute: str  # "int8" or "fp8": a setting of the run, which is not saved with the weight
     group_size: int
     float_matmul: bool
     float_dtype: torch.dtype  # of the weight that the codes stand for
@@ -60,10 +68,10 @@ class QuantizedLinear(nn.Linear):
             bias = offset if bias is None else offset + bias
         device = input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device)
+        as_stored = self.packing == "int8" and self.compute == "int8"
         return ops.linear(
             input,
-            self.codes,
-            self.scales,
+            *((self.codes, self.scales) if as_stored else self._expanded()),
             bias,
             torch.get_autocast_dtype(device) if autocast else input.dtype,
             self.group_size,
@@ -71,12 +79,25 @@ class QuantizedLinear(nn.Linear):
             self.input_shift,
             self.input_step,
             self.input_family,
+            *(() if as_stored else (self.codes, self.scales, *self._packing())),
         )
+
+    def _expanded(self) -> tuple[Tensor, Tensor]:
+        """The matmul's codes and scales. They live only as long as this layer's call."""
+        dtype = FP8 if self.compute == "fp8" else torch.int8
+        if self.packing == "int4":
+            tables = self.group_scales, self.zeros, self.column_groups
+            return ops.requantize(self.codes, dtype, self.scales, self.group_size, *tables)
+        return ops.expand(self.codes, dtype, self.packing, self.group_scales, self.codebook), self.scales
+
+    def _packing(self) -> tuple[Any, ...]:
+        return self.packing, self.group_scales, self.codebook, self.zeros, self.column_groups
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         def read() -> Tensor:
-            return ops.dequantize(self.codes, self.scales, self.float_dtype, self.group_size, self.input_scale)
+            settings = self.float_dtype, self.group_size, self.input_scale
+            return ops.dequantize(self.codes, self.scales, *settings, *self._packing())
 
         if torch.compiler.is_compiling():
             return read()
@@ -94,14 +115,18 @@ class QuantizedLinear(nn.Linear):
 
     def quantized_weight(self) -> QuantizedWeight:
         """The weight, sharing this layer's memory."""
-        tensors = {name: tensor.data for name in _TENSORS if (tensor := getattr(self, name)) is not None}
+        tensors = {name: tensor.data for name in TENSORS if (tensor := getattr(self, name)) is not None}
         return weight_from_state(tensors, self._form())
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, group_size={self.group_size}"
+        unusual = "".join(
+            f", {name}={value}" for name in ("packing", "compute") if (value := getattr(self, name)) != "int8"
+        )
+        return f"{super().extra_repr()}, group_size={self.group_size}{unusual}"
 
     def _form(self) -> dict[str, Any]:
-        return {"group_size": self.group_size, "float_matmul": self.float_matmul}
+        form = {"group_size": self.group_size, "float_matmul": self.float_matmul}
+        return form if self.packing == "int8" else form | {"packing": self.packing}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=self.codes.device)).dtype
@@ -118,7 +143,12 @@ class QuantizedLinear(nn.Linear):
         if weight is not None and weight.is_floating_point():
             if self.smooths_input:
                 raise RuntimeError(f"{prefix}weight is float, but the layer is calibrated: call restore_ first")
-            for name, tensor in quantize_weight(weight, self.group_size).tensors().items():
+            quantized = quantize_weight(weight, self.group_size, BITS[self.packing])
+            if not quantized.is_laid_out_like(self.quantized_weight()):
+                raise RuntimeError(
+                    f"{prefix}weight is float, but the layer is packed as its file was: call restore_ first"
+                )
+            for name, tensor in quantized.tensors().items():
                 state_dict[prefix + name] = _as_integers(tensor)
         elif weight is not None and (form := read_form(weight)) != self._form():
             raise RuntimeError(f"{prefix}weight was saved with {form}, but the layer has {self._form()}")
@@ -141,17 +171,18 @@ def read_form(marker: Tensor) -> dict[str, Any]:
 def weight_from_state(tensors: dict[str, Tensor], form: dict[str, Any]) -> QuantizedWeight:
     """The weight that a layer's integer tensors and its settings describe."""
     fields: dict[str, Any] = {name: ops.as_float(tensor) for name, tensor in tensors.items()}
+    fields["group_scales"] = launch.as_group_scales(tensors.get("group_scales"))
     return QuantizedWeight(**fields, **form)
 
 
 def _as_integers(tensor: Tensor) -> Tensor:
     tensor = tensor.contiguous()
-    return tensor.view(torch.int32) if tensor.dtype == torch.float32 else tensor
+    return tensor.view(launch.STORED_AS[tensor.dtype]) if tensor.is_floating_point() else tensor
 
 
 def _clear(linear: nn.Linear) -> None:
     """Remove the weight, in whichever form, and all that describes it."""
-    for name in ("weight", *_TENSORS):
+    for name in ("weight", *TENSORS):
         linear._parameters.pop(name, None)
     for name in (*QuantizedLinear.__annotations__, *FloatLinear.__annotations__):
         linear.__dict__.pop(name, None)
@@ -168,14 +199,15 @@ def install(linear: nn.Linear, weight: QuantizedWeight, keep_float: bool = False
             for name, tensor in weight.tensors().items()
         }
         float_copy = old.detach().to("cpu") if keep_float else None
+    compute = linear.compute if isinstance(linear, QuantizedLinear) else "int8"
     _clear(linear)
     linear.__class__ = QuantizedLinear
     layer = cast(QuantizedLinear, linear)
-    for name in _TENSORS:
+    for name in TENSORS:
         layer.register_parameter(name, parameters.get(name))
     layer.group_size, layer.float_matmul, layer.input_family = weight.group_size, weight.float_matmul, ""
     layer.float_dtype, layer.float_copy, layer.was_trainable = old.dtype, float_copy, old.requires_grad
-    layer.notes, layer.measured_error = {}, None
+    layer.packing, layer.compute, layer.notes, layer.measured_error = weight.packing, compute, {}, None
     return layer
 
 

@@ -5,13 +5,16 @@ has one span in each of its SLOTS. H256 = H4 (x) H64, so each quarter of a span 
 cores, where +-1/8 times a 16-bit value is exact and the sum is fp32, and H4 then mixes the quarters elementwise.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .codes import encode, encoding, load_scales, scale_operand
 from .common import aligned, gather_rows, row_stride
-from .operands import NO_SMOOTHING, Modulation, Smoothing
+from .operands import NO_SMOOTHING, Modulation, Packing, Smoothing
 from .reference import SMALLEST_STEP
 
 _SMALLEST_STEP = tl.constexpr(SMALLEST_STEP)
@@ -91,11 +94,26 @@ def _rotate_quarter(v, columns, mask, row_state, modulation, smoothing, GROUP: t
 
 
 @triton.jit
-def _round(v, CLAMP: tl.constexpr):
-    """To the nearest even int8 with one add: it is the low byte of v + 1.5 * 2**23."""
-    if CLAMP:
-        v = tl.minimum(tl.maximum(v, -127.0), 127.0)
-    return (v + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+def _int4_quarter(packed, row, live, start, K: tl.constexpr, Q: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr):
+    """The values of grouped int4 rows in Q columns from `start`. RUN columns at a time share a group."""
+    nibbles, group_scales, zeros, column_groups = packed
+    SLOTS: tl.constexpr = row.shape[0]
+    pair = start[:, None] // 2 + tl.arange(0, Q // 2)[None, :]
+    pairs = tl.load(nibbles + row[:, None] * (K // 2) + pair, live[:, None] & (pair < K // 2), 0)
+    codes = tl.interleave(pairs & 15, pairs >> 4).reshape(SLOTS, Q // RUN, RUN).to(tl.float32)
+    column = start[:, None] + RUN * tl.arange(0, Q // RUN)[None, :]
+    mask = live[:, None] & (column < K)
+    if column_groups is not None:
+        group = tl.load(column_groups + column, mask, 0).to(tl.int32)
+        mask &= (group >= 0) & (group < GROUPS)
+    else:
+        group = column // (K // GROUPS)
+    group += row[:, None] * GROUPS
+    if zeros is not None:
+        codes -= tl.load(zeros + group, mask, 0).to(tl.float32)[:, :, None]
+    else:
+        codes -= 8.0
+    return (codes * load_scales(group_scales + group, mask)[:, :, None]).reshape(SLOTS, Q)
 
 
 @triton.jit(do_not_specialize=["row_count", "table_rows"])
@@ -116,6 +134,11 @@ def _quantize(
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
     DOT: tl.constexpr,
+    ENCODING: tl.constexpr,
+    packed=None,
+    row_scales=None,
+    GROUPS: tl.constexpr = 1,
+    RUN: tl.constexpr = 1,
 ):
     Q: tl.constexpr = max(GROUP, 256) // 4
     SPANS: tl.constexpr = (K + 4 * Q - 1) // (4 * Q)
@@ -129,9 +152,16 @@ def _quantize(
         m0, m1 = live[:, None] & (c < K), live[:, None] & (c + Q < K)
         m2, m3 = live[:, None] & (c + 2 * Q < K), live[:, None] & (c + 3 * Q < K)
 
-    source = x + row[:, None] * x_stride + c
-    y0, y1 = tl.load(source, m0, 0.0), tl.load(source + Q, m1, 0.0)
-    y2, y3 = tl.load(source + 2 * Q, m2, 0.0), tl.load(source + 3 * Q, m3, 0.0)
+    if packed is not None:
+        dtype: tl.constexpr = tl.float16 if DOT else tl.float32
+        y0 = _int4_quarter(packed, row, live, span * 4 * Q, K, Q, GROUPS, RUN).to(dtype)
+        y1 = _int4_quarter(packed, row, live, span * 4 * Q + Q, K, Q, GROUPS, RUN).to(dtype)
+        y2 = _int4_quarter(packed, row, live, span * 4 * Q + 2 * Q, K, Q, GROUPS, RUN).to(dtype)
+        y3 = _int4_quarter(packed, row, live, span * 4 * Q + 3 * Q, K, Q, GROUPS, RUN).to(dtype)
+    else:
+        source = x + row[:, None] * x_stride + c
+        y0, y1 = tl.load(source, m0, 0.0), tl.load(source + Q, m1, 0.0)
+        y2, y3 = tl.load(source + 2 * Q, m2, 0.0), tl.load(source + 3 * Q, m3, 0.0)
     if modulation is not None:
         squares = tl.sum((_square(y0) + _square(y1)) + (_square(y2) + _square(y3)), 1)
         inverse_rms = tl.rsqrt(_over_row(squares, owner, ROWS, True) / K + eps)
@@ -146,17 +176,35 @@ def _quantize(
         y0, y1, y2, y3 = _h4(y0, y1, y2, y3)
 
     top = tl.maximum(tl.maximum(_magnitude(y0), _magnitude(y1)), tl.maximum(_magnitude(y2), _magnitude(y3)))
-    step = _over_row(tl.max(top, 1), owner, ROWS, False).to(tl.float32, bitcast=True) / 127.0
+    top = _over_row(tl.max(top, 1), owner, ROWS, False)
+    if ENCODING == "int8":
+        step = top.to(tl.float32, bitcast=True) / 127.0
+    else:
+        step = (top & 0x7F800000).to(tl.float32, bitcast=True) * (1.0 / 128)
     step = tl.where(step < _SMALLEST_STEP, _SMALLEST_STEP, step)
     if fixed_step is not None:
         step = tl.where(step < float("inf"), tl.load(fixed_step), step)
-    tl.store(steps + row, step, live & (span == 0))
+    if row_scales is not None:
+        tl.store(steps + row, step * tl.load(row_scales + row, live), live & (span == 0))
+    else:
+        tl.store(steps + row, step, live & (span == 0))
     CLAMP: tl.constexpr = fixed_step is not None
     target, inverse = codes + row[:, None] * K + c, (1.0 / step)[:, None]
-    tl.store(target, _round(y0 * inverse, CLAMP), m0)
-    tl.store(target + Q, _round(y1 * inverse, CLAMP), m1)
-    tl.store(target + 2 * Q, _round(y2 * inverse, CLAMP), m2)
-    tl.store(target + 3 * Q, _round(y3 * inverse, CLAMP), m3)
+    tl.store(target, encode(y0 * inverse, ENCODING, CLAMP), m0)
+    tl.store(target + Q, encode(y1 * inverse, ENCODING, CLAMP), m1)
+    tl.store(target + 2 * Q, encode(y2 * inverse, ENCODING, CLAMP), m2)
+    tl.store(target + 3 * Q, encode(y3 * inverse, ENCODING, CLAMP), m3)
+
+
+def _tiling(width: int, group_size: int, tensor_cores: bool) -> dict[str, int]:
+    dot = tensor_cores and 1 < group_size <= 256
+    span = max(group_size, 256)
+    spans = triton.cdiv(width, span)
+    # Slots come in powers of two, so rows share a tile: three of width 5376 fill 63 of 64, where one fills 21 of 32.
+    rows = max(1, min(4, 64 // spans)) if dot else 1
+    slots = max(triton.next_power_of_2(rows * spans), 16 if dot else 1)
+    warps = min(16, max(4, slots * span // (4096 if dot else 2048)))  # 128 or 64 values for each thread
+    return {"K": width, "GROUP": group_size, "ROWS": rows, "SLOTS": slots, "DOT": dot, "num_warps": warps}
 
 
 def quantize(
@@ -164,7 +212,9 @@ def quantize(
     group_size: int,
     smoothing: Smoothing = NO_SMOOTHING,
     modulation: Modulation | None = None,
+    code_dtype: torch.dtype = torch.int8,
     tensor_cores: bool = True,
+    fp8_instruction: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.quantize`."""
     row_count, width = x.shape
@@ -172,19 +222,14 @@ def quantize(
     steps = torch.empty(row_count, 1, dtype=torch.float32, device=x.device)
     # The tensor cores take x's own dtype. fp32 would lose bits there, and a smoothed value could overflow fp16.
     fits = x.dtype == torch.bfloat16 or (x.dtype == torch.float16 and smoothing.scale is smoothing.shift is None)
-    dot = tensor_cores and fits and 1 < group_size <= 256
-    span = max(group_size, 256)
-    spans = triton.cdiv(width, span)
-    # Slots come in powers of two, so rows share a tile: three of width 5376 fill 63 of 64, where one fills 21 of 32.
-    rows = max(1, min(4, 64 // spans)) if dot else 1
-    slots = max(triton.next_power_of_2(rows * spans), 16 if dot else 1)
+    tiling = _tiling(width, group_size, tensor_cores and fits)
     tables = eps = index = table_rows = None
     if modulation is not None:
         scale, shift = (aligned(table, strided_rows=True) for table in (modulation.scale, modulation.shift))
         tables = aligned(modulation.weight), scale, row_stride(scale), shift, row_stride(shift)
         eps, index, table_rows = modulation.eps, aligned(modulation.rows), min(len(scale), len(shift))
     x = aligned(x, strided_rows=True)
-    _quantize[(triton.cdiv(row_count, rows),)](
+    _quantize[(triton.cdiv(row_count, tiling["ROWS"]),)](
         x,
         row_stride(x),
         codes,
@@ -196,11 +241,45 @@ def quantize(
         table_rows,
         (aligned(smoothing.scale), aligned(smoothing.shift)),
         aligned(smoothing.step),
-        K=width,
-        GROUP=group_size,
-        ROWS=rows,
-        SLOTS=slots,
-        DOT=dot,
-        num_warps=min(16, max(4, slots * span // (4096 if dot else 2048))),  # 128 or 64 values for each thread
+        ENCODING=encoding(code_dtype, fp8_instruction),
+        **tiling,
     )
-    return codes, steps
+    return codes.view(code_dtype), steps
+
+
+def requantize(
+    codes: Tensor,
+    scales: Tensor,
+    packing: Packing,
+    group_size: int,
+    code_dtype: torch.dtype = torch.int8,
+    tensor_cores: bool = True,
+    fp8_instruction: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """See `reference.requantize`. The tensor cores take the values in fp16: `int4_weight` keeps them in its range."""
+    assert packing.group_scales is not None
+    (row_count, groups), width = packing.group_scales.shape, packing.width(codes)
+    out = torch.empty(row_count, width, dtype=torch.int8, device=codes.device)
+    steps = torch.empty(row_count, 1, dtype=torch.float32, device=codes.device)
+    tensors = codes.view(torch.uint8), scale_operand(packing.group_scales), packing.zeros, packing.column_groups
+    tiling = _tiling(width, group_size, tensor_cores)
+    _quantize[(triton.cdiv(row_count, tiling["ROWS"]),)](
+        x=None,
+        x_stride=None,
+        codes=out,
+        steps=steps,
+        row_count=row_count,
+        modulation=None,
+        eps=None,
+        rows=None,
+        table_rows=None,
+        smoothing=(None, None),
+        fixed_step=None,
+        ENCODING=encoding(code_dtype, fp8_instruction),
+        packed=tuple(map(aligned, tensors)),
+        row_scales=aligned(scales),
+        GROUPS=groups,
+        RUN=math.gcd(width // groups, 64) if packing.column_groups is None else 1,
+        **tiling,
+    )
+    return out.view(code_dtype), steps

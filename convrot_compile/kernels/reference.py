@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operands import NO_EPILOGUE, NO_SMOOTHING, Epilogue, Modulation, Smoothing, Weight
+from . import bitfields
+from .operands import BITS, NO_EPILOGUE, NO_SMOOTHING, UNPACKED, Epilogue, Modulation, Packing, Smoothing, Weight
 from .rotation import rotate, without_autocast
 
+FP8 = torch.float8_e4m3fn
 SMALLEST_STEP = 1e-30  # an all-zero row divides by this, and gives zeros
 _EXACT_DEPTH = 1024  # 1024 * 128 * 128 = 2**24: fp32 sums this many int8 products exactly
 _CHUNK_ELEMENTS = 2**25  # bounds the fp32 temporaries, whatever the row count
@@ -22,19 +24,28 @@ def row_chunks(rows: int, width: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
+def power_of_two_below(x: Tensor) -> Tensor:
+    """The largest power of two that is at most |x|, for fp32. NaN gives Inf."""
+    return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight.float()
 
 
 def quantize(
-    x: Tensor, group_size: int, smoothing: Smoothing = NO_SMOOTHING, modulation: Modulation | None = None
+    x: Tensor,
+    group_size: int,
+    smoothing: Smoothing = NO_SMOOTHING,
+    modulation: Modulation | None = None,
+    code_dtype: torch.dtype = torch.int8,
 ) -> tuple[Tensor, Tensor]:
-    """Rotate x [M, K] and round each row to int8: codes [M, K] and fp32 steps [M, 1].
+    """Rotate x [M, K] and round each row to int8 or e4m3: codes [M, K] and fp32 steps [M, 1].
 
     A row with NaN or Inf gets a step that is not finite, so that its whole output row shows it.
     """
-    codes = torch.empty(x.shape, dtype=torch.int8, device=x.device)
+    codes = torch.empty(x.shape, dtype=code_dtype, device=x.device)
     steps = torch.empty(len(x), 1, dtype=torch.float32, device=x.device)
     for chunk in row_chunks(*x.shape):
         y = x[chunk]
@@ -47,27 +58,81 @@ def quantize(
         if smoothing.scale is not None:
             y = y.float() * smoothing.scale
         y = rotate(y, group_size)
-        step = (y.abs().amax(1, keepdim=True) / 127).clamp_min(SMALLEST_STEP)
+        top = y.abs().amax(1, keepdim=True)
+        # A float code loses nothing to a step that is a power of two, and what e4m3 can hold then stays exact.
+        step = power_of_two_below(top) / 128 if code_dtype == FP8 else top / 127
+        step = step.clamp_min(SMALLEST_STEP)
         if smoothing.step is not None:
             step = torch.where(step.isfinite(), smoothing.step, step)
-        codes[chunk] = (y / step).nan_to_num_().round_().clamp_(-127, 127)
+        y = (y / step).nan_to_num_()
+        codes[chunk] = y.clamp_(-448, 448) if code_dtype == FP8 else y.round_().clamp_(-127, 127)
         steps[chunk] = step
     return codes, steps
 
 
+def _values(codes: Tensor, packing: Packing) -> Tensor:
+    """What `Packing` describes, in fp32."""
+    if packing.kind == "int8":
+        return codes.float()
+    if packing.group_scales is None:
+        return bitfields.unpack(codes, signed=True).float()
+    bits, width = BITS[packing.kind], packing.width(codes)
+    fields = bitfields.unpack_planes(codes, bits)
+
+    def by_column(table: Tensor) -> Tensor:
+        if packing.column_groups is not None:
+            return table.float()[:, packing.column_groups.int()]
+        return table.float().repeat_interleave(width // table.shape[1], 1)
+
+    if packing.codebook is not None:
+        levels = packing.codebook[fields.int()]
+    else:
+        levels = fields.float() - (2 ** (bits - 1) if packing.zeros is None else by_column(packing.zeros))
+    values = levels * by_column(packing.group_scales)
+    return values if packing.kind == "int4" else values.round_().clamp_(-127, 127)
+
+
+def expand(codes: Tensor, packing: Packing, code_dtype: torch.dtype = torch.int8) -> Tensor:
+    """The int8 values [N, K] of packed, rotated rows, or the nearest e4m3 values."""
+    out = torch.empty(len(codes), packing.width(codes), dtype=code_dtype, device=codes.device)
+    for chunk in row_chunks(*out.shape):
+        out[chunk] = _values(codes[chunk], packing.take_rows(chunk))
+    return out
+
+
+def requantize(
+    codes: Tensor, scales: Tensor, packing: Packing, group_size: int, code_dtype: torch.dtype = torch.int8
+) -> tuple[Tensor, Tensor]:
+    """`quantize` of the weight that grouped int4 rows stand for."""
+    out = torch.empty(len(codes), packing.width(codes), dtype=code_dtype, device=codes.device)
+    steps = torch.empty_like(scales)
+    for chunk in row_chunks(*out.shape):
+        values = _values(codes[chunk], packing.take_rows(chunk))
+        out[chunk], steps[chunk] = quantize(values, group_size, code_dtype=code_dtype)
+    return out, steps * scales
+
+
 def dequantize(
-    codes: Tensor, scales: Tensor, dtype: torch.dtype, group_size: int, input_scale: Tensor | None = None
+    codes: Tensor,
+    scales: Tensor,
+    dtype: torch.dtype,
+    group_size: int,
+    input_scale: Tensor | None = None,
+    packing: Packing = UNPACKED,
 ) -> Tensor:
-    """The float matrix that codes [N, K] and scales [N, 1] stand for."""
-    matrix = torch.empty(codes.shape, dtype=dtype, device=codes.device)
-    for chunk in row_chunks(*codes.shape):
-        rows = rotate(codes[chunk] * scales[chunk], group_size)
+    """The float matrix [N, K] that codes and scales [N, 1] stand for."""
+    matrix = torch.empty(len(codes), packing.width(codes), dtype=dtype, device=codes.device)
+    for chunk in row_chunks(*matrix.shape):
+        rows = _values(codes[chunk], packing.take_rows(chunk)) * scales[chunk]
+        rows = rows if packing.kind == "int4" else rotate(rows, group_size)
         matrix[chunk] = rows if input_scale is None else rows * input_scale
     return matrix
 
 
-def _integer_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.T, exactly. torch._int_mm is missing on some devices, and far slower than fp32 on many CPUs."""
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.T, exactly for int8. torch._int_mm is missing on some devices, and far slower than fp32 on many CPUs."""
+    if a.dtype == FP8:
+        return a.float() @ b.float().T
     total = torch.zeros(len(a), len(b), dtype=torch.int32, device=a.device)
     for left, right in zip(a.split(_EXACT_DEPTH, 1), b.split(_EXACT_DEPTH, 1), strict=True):
         total += (left.float() @ right.float().T).to(torch.int32)
@@ -81,7 +146,7 @@ def matmul(
     with without_autocast(codes.device):
         for part, (weight, out) in enumerate(zip(weights, outs, strict=True)):
             for chunk in row_chunks(len(codes), len(weight.codes)):
-                y = _integer_product(codes[chunk], weight.codes).float() * (steps[chunk] * weight.scales.T)
+                y = _product(codes[chunk], weight.codes).float() * (steps[chunk] * weight.scales.T)
                 if weight.bias is not None:
                     y += weight.bias
                 if epilogue.low_rank is not None:

@@ -6,11 +6,13 @@ a kernel at run time. Importing this package registers them; the names below are
 
 import torch
 
-from . import fused, heads, unfused  # noqa: F401
+from . import fused, heads, packed, unfused  # noqa: F401
 from .launch import as_float as as_float
 
 linear = torch.ops.convrot.linear.default
 dequantize = torch.ops.convrot.dequantize.default
+expand = torch.ops.convrot.expand.default
+requantize = torch.ops.convrot.requantize.default
 quantize = torch.ops.convrot.quantize.default
 matmul = torch.ops.convrot.matmul.default
 qkv = torch.ops.convrot.qkv.default

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..kernels import reference
-from ..kernels.operands import Epilogue, GatedResidual, LowRank, Modulation, Smoothing, Weight
+from ..kernels.operands import Epilogue, GatedResidual, LowRank, Modulation, Packing, Smoothing, Weight
+from ..kernels.reference import FP8
 from . import dispatch, trials
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# Layers keep their float tensors as the bits of these integers; the ops take either.
+STORED_AS = {torch.float32: torch.int32, torch.float16: torch.int16, FP8: torch.uint8}
 
 
 @overload
@@ -18,8 +21,18 @@ def as_float(tensor: Tensor) -> Tensor: ...
 @overload
 def as_float(tensor: Tensor | None) -> Tensor | None: ...
 def as_float(tensor: Tensor | None) -> Tensor | None:
-    """Layers keep their fp32 tensors as int32 bits; the ops take either."""
     return tensor.view(torch.float32) if tensor is not None and tensor.dtype == torch.int32 else tensor
+
+
+def as_group_scales(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or tensor.is_floating_point():
+        return tensor
+    return tensor.view(next(dtype for dtype, stored in STORED_AS.items() if stored == tensor.dtype))
+
+
+def code_dtype(weight_codes: Tensor) -> torch.dtype:
+    """What the input of a matmul with these codes is rounded to."""
+    return FP8 if weight_codes.dtype == FP8 else torch.int8
 
 
 def flat(x: Tensor) -> Tensor:
@@ -39,6 +52,16 @@ def weight(codes: Tensor, scales: Tensor, bias: Tensor | None) -> Weight:
     return Weight(codes, as_float(scales), bias)
 
 
+def packing(
+    kind: str = "int8",
+    group_scales: Tensor | None = None,
+    codebook: Tensor | None = None,
+    zeros: Tensor | None = None,
+    column_groups: Tensor | None = None,
+) -> Packing:
+    return Packing(kind, as_group_scales(group_scales), as_float(codebook), zeros, column_groups)
+
+
 def low_rank(down: Tensor | None, up: Tensor | None, dtype: torch.dtype) -> LowRank | None:
     return None if down is None or up is None else LowRank(flat(down).to(dtype), up.to(dtype))
 
@@ -49,22 +72,52 @@ def gated(residual: Tensor | None, gate: Tensor | None, rows: Tensor | None) -> 
     return GatedResidual(flat(residual), gate, index_per_row(rows, residual))
 
 
-def quantize(x: Tensor, group_size: int, smoothing: Smoothing, modulation: Modulation | None) -> tuple[Tensor, Tensor]:
+def _refuse_cast(codes: Tensor) -> None:
+    if codes.dtype not in (torch.int8, FP8):
+        raise TypeError(f"a convrot layer's codes were cast to {codes.dtype}: use .to(dtype), not .type()")
+
+
+def expand(codes: Tensor, packing: Packing, code_dtype: torch.dtype) -> Tensor:
+    _refuse_cast(codes)
+    variant = trials.Expand.of(codes, packing, 1, code_dtype)
+    run = dispatch.choose("expand", codes.device, variant, reference.expand, lambda: variant.trial(codes.device))
+    return run(codes, packing, code_dtype)
+
+
+def requantize(
+    codes: Tensor, scales: Tensor, packing: Packing, group_size: int, code_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    _refuse_cast(codes)
+    variant, device = trials.Expand.of(codes, packing, group_size, code_dtype), codes.device
+    run = dispatch.choose("requantize", device, variant, reference.requantize, lambda: variant.trial(device))
+    return run(codes, scales, packing, group_size, code_dtype)
+
+
+def quantize(
+    x: Tensor,
+    group_size: int,
+    smoothing: Smoothing,
+    modulation: Modulation | None,
+    code_dtype: torch.dtype = torch.int8,
+) -> tuple[Tensor, Tensor]:
     if x.dtype not in FLOATS:
         raise TypeError(f"a convrot layer takes bfloat16, float16 or float32, not {x.dtype}")
     if x.shape[1] % group_size:
         raise ValueError(f"an input of width {x.shape[1]} is not a multiple of the group size {group_size}")
     if len(x) == 0:
-        return reference.quantize(x, group_size, smoothing, modulation)
-    variant = trials.Quantize.of(x, group_size, smoothing, modulation)
+        return reference.quantize(x, group_size, smoothing, modulation, code_dtype)
+    variant = trials.Quantize.of(x, group_size, smoothing, modulation, code_dtype)
     run = dispatch.choose("quantize", x.device, variant, reference.quantize, lambda: variant.trial(x.device))
-    return run(x, group_size, smoothing, modulation)
+    return run(x, group_size, smoothing, modulation, code_dtype)
 
 
 def matmul(codes: Tensor, steps: Tensor, weights: Sequence[Weight], outs: Sequence[Tensor], epilogue: Epilogue) -> None:
     for part in weights:
-        if part.codes.dtype != torch.int8 or part.scales.dtype != torch.float32:
-            raise TypeError(f"a convrot layer's codes were cast to {part.codes.dtype}: use .to(dtype), not .type()")
+        _refuse_cast(part.codes)
+        if part.codes.dtype != codes.dtype or part.scales.dtype != torch.float32:
+            raise TypeError(
+                f"{codes.dtype} inputs do not go with {part.codes.dtype} codes and {part.scales.dtype} scales"
+            )
         if part.codes.shape[1] != codes.shape[1]:
             raise ValueError(f"an input of width {codes.shape[1]} does not fit a weight of {list(part.codes.shape)}")
         if part.codes.device != codes.device:
