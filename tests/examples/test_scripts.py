@@ -1,0 +1,145 @@
+"""Each example, from its command line to its video, against diffusers' own pipeline in float."""
+
+import re
+import shutil
+import socket
+import sys
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.processes import run_python
+
+import convrot_compile
+
+QUANTIZED = re.compile(r"^12 of \d+ Linear layers are quantized", re.MULTILINE)  # 2 blocks of 6
+
+
+def distance(one, other):
+    """Relative to how much the video varies: most of a tiny VAE's output is the same grey for any input."""
+    return float((one.frames - other.frames).norm() / (other.frames - other.frames.mean((0, 2, 3), True)).norm())
+
+
+def test_generate_writes_a_video_with_sound(tmp_path, read_video):
+    """The README's command as it stands, and the one example that runs on Inductor."""
+    done = run_python("examples/generate.py", "--output", tmp_path / "video.mp4")
+    assert "Its output is noise" in done.stdout
+    assert QUANTIZED.search(done.stdout)
+    assert re.search(r"[\d.]+ s per step \(median of 2;", done.stdout)
+    assert "ConvRotWarning" not in done.stderr
+    frames, audio, seconds = read_video(tmp_path / "video.mp4")
+    assert frames.shape == (124, 3, 64, 64)
+    assert frames.std(dim=0).mean() > 0.01
+    assert len(audio) == 2
+    assert audio.std() > 1e-3
+    assert seconds == pytest.approx((124 / 24, 124 / 24), abs=0.1)
+
+
+def test_generate_from_a_folder_as_one_graph(run, stock, folder, graphs):
+    ours = run("generate.py", "--model", folder, "--prompt", "zzzz " * 30, "--whole-model")
+    assert "noise" not in ours.printed
+    assert QUANTIZED.search(ours.printed)
+    assert len(graphs.last.codes) == 12
+    right, wrong = stock(prompt="zzzz " * 30), stock(prompt="1234 " * 30)
+    assert distance(ours, right) < distance(wrong, right) / 3
+
+
+def test_keyframes(run, stock, shared):
+    ours = run("keyframes.py")
+    assert QUANTIZED.search(ours.printed)
+    assert "per step" in ours.printed
+    first, last = shared.tiny.keyframes()
+    right, wrong = stock("fl2va", image=first, last_image=last), stock("fl2va", image=first)
+    assert distance(ours, right) < distance(wrong, right) / 3
+
+
+def test_small_card_applies_the_lora_and_holds_one_model_at_a_time(run, stock, shared, monkeypatch, tmp_path, graphs):
+    loaded, alive_at_start = {}, {}
+
+    def watch(owner, name, stage):
+        function = getattr(owner, name)
+
+        def watched(*args, **kwargs):
+            alive_at_start[stage] = [
+                other for other, weights in loaded.items() if any(w() is not None for w in weights)
+            ]
+            model = function(*args, **kwargs)
+            loaded[stage] = [weakref.ref(parameter) for parameter in model.parameters()]
+            return model
+
+        monkeypatch.setattr(owner, name, watched)
+
+    from diffusers import AutoencoderKLMiniMaxH3
+
+    watch(convrot_compile, "load_text_encoder", "text encoder")
+    watch(convrot_compile, "load", "transformer")
+    watch(AutoencoderKLMiniMaxH3, "from_pretrained", "decoder")
+    ours = run("small_card.py")
+    assert alive_at_start == {"text encoder": [], "transformer": [], "decoder": []}
+    assert QUANTIZED.search(ours.printed)
+    assert "per step" in ours.printed
+    assert len(graphs.last.codes) == 6  # one block's graph
+
+    def add_lora(strength):
+        def prepare(pipe):
+            pipe.load_lora_weights(load_file(shared.tiny.save_lora(tmp_path / "lora.safetensors")), adapter_name="a")
+            pipe.set_adapters("a", strength)
+
+        return prepare
+
+    right, wrong = stock(prepare=add_lora(0.8)), stock(prepare=add_lora(1.0))
+    assert distance(ours, right) < distance(wrong, right) / 3
+
+
+def test_small_card_needs_neither_big_model_of_the_folder(run, shared, folder, tmp_path, graphs):
+    """With saved embeddings and a ComfyUI file. Offloading changes nothing in the result."""
+    graphs.compiler = lambda module, inputs, options: module.forward
+    model = shutil.copytree(folder, tmp_path / "model")
+    common = ["--model", model, "--transformer", shared.tiny.save_comfy_file(model), "--embeddings", tmp_path / "e"]
+    shutil.rmtree(model / "transformer")
+    first = run("small_card.py", *common, "--prompt", "a fox")
+    shutil.rmtree(model / "text_encoder")
+    second = run("small_card.py", *common, "--no-offload")
+    assert "'a fox'" in second.printed
+    assert torch.equal(first.frames, second.frames)
+    assert torch.equal(first.audio, second.audio)
+
+    save_file({"unet.mid.lora_A.weight": torch.zeros(4, 8)}, tmp_path / "other.safetensors")
+    with pytest.raises(SystemExit, match=r"other\.safetensors has no layer of H3"):
+        run("small_card.py", *common, "--lora", tmp_path / "other.safetensors")
+
+
+def test_compare(run, stock, read_video):
+    ours, reference = run("compare.py", "--baseline", "eager"), stock()
+    assert QUANTIZED.search(ours.printed)
+    assert re.search(r"bf16 \(eager\): [\d.]+ s per step.*\nint8 \(convrot\): [\d.]+ s per step", ours.printed)
+    left, right = ours.frames.double().chunk(2, dim=-1)
+    assert not torch.equal(left, right)
+    decibels = float(10 * torch.log10(1 / (left - right).square().mean()))
+    assert float(re.search(r"PSNR: ([\d.]+) dB", ours.printed)[1]) == pytest.approx(decibels, abs=0.06)
+    assert decibels > 40
+    assert 0 < float(re.search(r"Audio error: ([\d.]+)%", ours.printed)[1]) < 5
+    assert (left - reference.frames).norm() < (right - reference.frames).norm()
+    assert read_video(ours.path)[0].shape == (124, 3, 32, 128)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_ranks_give_the_video_of_one(run, shared, tmp_path, graphs, monkeypatch):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    arguments = ["--size", "64x32", "--steps", 2, "--prompt", "odd"]  # 3 + 74 + 414 rows do not divide by two
+    script = ["tests/examples/without_inductor.py", "examples/several_gpus.py", "--output", tmp_path / "two.mp4"]
+    cpu_only = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    done = run_python("-m", "torch.distributed.run", *launch, *script, *arguments, env=cpu_only)
+    assert len(QUANTIZED.findall(done.stdout)) == 1
+    assert re.search(r"per step.* on 2 ranks", done.stdout)
+    assert (tmp_path / "two.mp4").exists()
+
+    monkeypatch.setattr(shared.common, "DEVICE", torch.device("cpu"))
+    graphs.compiler = lambda module, inputs, options: module.forward
+    one, two = run("generate.py", *arguments), load_file(tmp_path / "two.safetensors")
+    torch.testing.assert_close(two["frames"], one.frames)
+    torch.testing.assert_close(two["audio"], one.audio)
