@@ -1,0 +1,94 @@
+"""Runs the suites, prints each table as it is finished, and ends with the targets."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import itertools
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import messages
+from ..ops import dispatch
+from . import blocks, contenders, layers, measure, models, profiling, results, targets
+from .results import OURS, Row
+from .setting import Setting
+
+SUITES: dict[str, Callable[[Setting], Iterator[Row]]] = {
+    "projections": layers.projections,
+    "block": blocks.block,
+    "passes": blocks.passes,
+    "long": blocks.long,
+    "lora": blocks.lora,
+    "attention": layers.attention,
+    "formats": blocks.formats,
+    "profile": profiling.profile,
+    "calibration": blocks.calibration,
+    "model": models.model,
+    "caps": models.caps,
+}
+_PACKAGES = ("convrot-compile", "torch", "triton", "triton-windows", "diffusers", "peft", "torchao", "comfy-kitchen")
+
+
+def run(suites: Sequence[str], row_counts: tuple[int, ...] | None, tiny: bool, as_json: bool) -> int:
+    if not torch.cuda.is_available() and not tiny:
+        print("convrot: error: no GPU was found; `convrot bench --tiny` runs a miniature on the CPU", file=sys.stderr)
+        return 1
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    setting = Setting.of(device, tiny, row_counts)
+    machine, hopper = _machine(device), dispatch.capability(device) == (9, 0)
+    rows: list[Row] = []
+    # Peers print too, and standard output must hold nothing but the JSON.
+    tables = contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)
+    try:
+        with tables, torch.no_grad(), _without_summaries():
+            print(f"{machine['device']}; {', '.join(f'{name} {v}' for name, v in machine['versions'].items())}")
+            for suite in suites:
+                for _, group in itertools.groupby(_rows(suite, setting), lambda row: (row.table, row.rows)):
+                    start = len(rows)
+                    rows.extend(group)
+                    print(f"\n{results.render(rows[start:])}", flush=True)
+    finally:  # an interrupted run still gives what it has measured
+        verdicts = [] if tiny else targets.judge(rows, hopper)
+        summary = targets.render(verdicts) if verdicts else "No target is stated for these suites and sizes."
+        print(f"\n{summary}", file=sys.stderr if as_json else sys.stdout)
+        if as_json:
+            document = results.FORMAT | {"subject": OURS, "machine": machine, "tiny": tiny}
+            document |= {
+                "rows": list(map(dataclasses.asdict, rows)),
+                "targets": list(map(dataclasses.asdict, verdicts)),
+            }
+            print(json.dumps(document, indent=1))
+    return int(any(row.failed and row.is_ours for row in rows) or any(each.verdict == "unmet" for each in verdicts))
+
+
+def _rows(suite: str, setting: Setting) -> Iterator[Row]:
+    """The suite's rows. If it stops outside any one of them, a last row says why."""
+    with measure.attempt(Row(suite, min(setting.rows), f"{OURS}: the rest of this suite")) as rest:
+        contenders.start_afresh(setting)
+        yield from SUITES[suite](setting)
+    if rest.skipped or rest.failed:
+        yield rest
+
+
+def _machine(device: torch.device) -> dict[str, Any]:
+    versions = {}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", "versions": versions}
+
+
+@contextlib.contextmanager
+def _without_summaries() -> Iterator[None]:
+    """The backend logs a line for each model that it converts, which would stand between the tables."""
+    level = messages.log.level
+    messages.log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        messages.log.setLevel(level)

@@ -1,0 +1,47 @@
+"""What a run measures on: the device, and H3's sizes or a miniature's."""
+
+import dataclasses
+
+import torch
+
+from .. import h3
+
+SHORT, MEDIUM, LONG = 15_000, 38_000, 110_000  # the row counts that the targets are stated for
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    rows: tuple[int, ...] = (SHORT, MEDIUM)
+    tiny: bool = False
+    long_rows: int = LONG
+    hidden: int = h3.HIDDEN_SIZE
+    heads: int = h3.HEADS
+    ffn: int = h3.FFN_DIM
+    time_dim: int = h3.TIME_EMBED_DIM
+    text_dim: int = 5120
+    blocks: int = h3.BLOCKS
+    seconds: float = 1.0  # of heating, and again of timing
+
+    @classmethod
+    def of(cls, device: torch.device, tiny: bool, rows: tuple[int, ...] | None = None) -> "Setting":
+        setting = cls(device)
+        if tiny:
+            widths = {"hidden": 256, "heads": 2, "ffn": 512, "time_dim": 64, "text_dim": 32}
+            setting = cls(device, (24,), tiny=True, long_rows=56, blocks=2, seconds=0.002, **widths)
+        return dataclasses.replace(setting, rows=rows or setting.rows)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each."""
+        inner = self.heads * h3.HEAD_DIM
+        return {
+            "qkv": (self.hidden, 3 * inner),
+            "out": (inner, self.hidden),
+            "fc1": (self.hidden, 2 * self.ffn),
+            "fc2": (self.ffn, self.hidden),
+        }
