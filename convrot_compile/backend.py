@@ -11,6 +11,7 @@ from . import convert, messages, passes, torch_internals
 from .hosts import diffsynth
 from .layer import FloatLinear, QuantizedLinear
 from .options import Options
+from .passes.attention_marks import mark_attention
 from .reporting import report
 from .scope import Scope, find_scopes
 from .selection import Site, generic_path, select, some_paths
@@ -71,7 +72,11 @@ def _prepare(scope: Scope, options: Options) -> bool:
         if any(isinstance(site.module, QuantizedLinear) for site in scope.sites):
             messages.info(f"{report(scope.root).summary}, in place: eager calls use them too, and restore_ goes back")
         convert.warn_about(selection, scope.sites, options)
-    return convert.link_siblings(scope.compiled) or changed
+    # Each of these sets something that Dynamo guards on, so that blocks which differ in it do not share a graph.
+    changed |= convert.apply_run_options(scope.compiled, options)
+    changed |= convert.link_siblings(scope.compiled)
+    changed |= mark_attention(scope.compiled, options)
+    return changed
 
 
 def _is_being_trained(linear: nn.Module) -> bool:

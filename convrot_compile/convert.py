@@ -9,6 +9,7 @@ from torch import nn
 
 from . import messages, scope, torch_internals
 from .hosts.offloading import Offloading
+from .kernels.operands import BITS
 from .layer import FloatLinear, QuantizedLinear, install, leave_float, uninstall
 from .options import Options
 from .reporting import report
@@ -28,6 +29,7 @@ def quantize_(model: M, **options: Any) -> M:
     sites = find_linears(torch_internals.unwrap(model))
     selection = select(sites, parsed)
     convert(model, selection, parsed, pinned=True)
+    apply_run_options(sites, parsed)
     warn_about(selection, sites, parsed)
     if selection.targets:
         messages.info(report(model).summary)
@@ -82,7 +84,7 @@ def convert(
     for site in selection.targets:
         linear = cast(nn.Linear, site.module)
         old, old_parameters = linear.weight, list(linear.parameters())
-        weight = quantize(site) if quantize else quantize_weight(old, options.group_size)
+        weight = quantize(site) if quantize else quantize_weight(old, options.group_size, options.bits)
         install(linear, weight, options.keep_float)
         offloading.follow(linear, list(old_parameters))
         if id(old) in release:
@@ -96,6 +98,19 @@ def convert(
             changed |= type(site.module) is nn.Linear
             leave_float(cast(nn.Linear, site.module), reason, pinned)
     return changed
+
+
+def apply_run_options(sites: Sequence[Site], options: Options) -> bool:
+    """The options that also concern layers that are quantized already. True if a layer changed."""
+    layers = {site: site.module for site in sites if isinstance(site.module, QuantizedLinear)}
+    if options.bits != 8 and (other := [site for site, layer in layers.items() if BITS[layer.packing] != options.bits]):
+        messages.warn(f"bits={options.bits} does not apply to layers that are quantized already ({some_paths(other)})")
+    if options.compute is None:
+        return False
+    changed = [layer for layer in layers.values() if layer.compute != options.compute]
+    for layer in changed:
+        layer.compute = options.compute
+    return bool(changed)
 
 
 def warn_about(selection: Selection, sites: Sequence[Site], options: Options) -> None:

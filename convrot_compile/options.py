@@ -22,7 +22,7 @@ class Options:
     disable: Sequence[str] = ()
     attention: Literal["float", "int8"] = "float"
     bits: Literal[4, 6, 8] = 8
-    compute: Literal["int8", "fp8"] = "int8"
+    compute: Literal["int8", "fp8"] | None = None  # None keeps what each layer has, which is int8 at first
 
     # The options that decide the weights. The others decide the graph, so only the backend takes them.
     CONVERSION: ClassVar = ("include", "exclude", "group_size", "keep_float", "bits", "compute")
@@ -58,7 +58,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "keep_float": (False, True),
     "attention": ("float", "int8"),
     "bits": (4, 6, 8),
-    "compute": ("int8", "fp8"),
+    "compute": (None, "int8", "fp8"),
 }
 
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-from tabulate import tabulate
+import torch
 from torch import nn
 
 from . import torch_internals
@@ -38,6 +38,8 @@ class Report:
         return f"{len(rewritten)} of {len(self.layers)} Linear layers are quantized ({_size(before)} -> {_size(after)})"
 
     def __repr__(self) -> str:
+        from tabulate import tabulate  # here, because ComfyUI imports the package without installing its dependencies
+
         groups = collections.defaultdict(list)
         for layer in self.layers:
             groups[generic_path(layer.path), layer.rewritten, layer.reason, layer.kernel, layer.fusions].append(layer)
@@ -93,10 +95,12 @@ def _kernel(layer: QuantizedLinear) -> str:
     ran = collections.defaultdict(list)
     for (op, device, variant), choice in dispatch.choices.items():
         if isinstance(variant, trials.Matmul) and variant.shape == shape:
-            ran[device].append(str(choice))
-        elif isinstance(variant, trials.Quantize) and variant.width == shape[1] and choice.failed:
+            if (variant.code_dtype == torch.int8) == (layer.compute == "int8"):
+                ran[device].append(str(choice))
+        elif isinstance(variant, trials.Quantize | trials.Expand) and variant.width == shape[1] and choice.failed:
             ran[device].append(f"{op}: {choice}")
+    packing = "" if layer.packing == "int8" else f"{layer.packing}, "
     if not ran:
-        return "chosen at the first call"
+        return f"{packing}chosen at the first call"
     device = min(ran, key=lambda device: (device.type == "cpu", device != layer.codes.device))
-    return ", ".join(dict.fromkeys(ran[device]))
+    return packing + ", ".join(dict.fromkeys(ran[device]))

@@ -83,7 +83,7 @@ def why_not_chosen(site: Site, options: Options) -> str | None:
     return None
 
 
-def obstacle(site: Site, group_size: int) -> str | None:
+def obstacle(site: Site, group_size: int, bits: int = 8) -> str | None:
     """Why a float layer cannot be quantized, even if it is chosen."""
     module, weight = site.module, site.module._parameters.get("weight")
     if type(module) not in (nn.Linear, FloatLinear):
@@ -99,7 +99,7 @@ def obstacle(site: Site, group_size: int) -> str | None:
         return "its forward was replaced"
     if site.tied:
         return "its weight is tied to another module's"
-    return width_obstacle(weight.shape[1], group_size)
+    return width_obstacle(weight.shape[1], group_size, bits)
 
 
 @dataclasses.dataclass
@@ -121,7 +121,7 @@ def select(sites: Iterable[Site], options: Options) -> Selection:
         # A module that stands at two paths is a target only if it is chosen at both.
         if reason := next(filter(None, (why_not_chosen(each, options) for each in (site, *others))), None):
             selection.not_chosen[site] = reason
-        elif reason := obstacle(site, options.group_size):
+        elif reason := obstacle(site, options.group_size, options.bits):
             selection.skipped[site] = reason
         else:
             selection.targets.append(site)

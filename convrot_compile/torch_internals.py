@@ -30,6 +30,11 @@ def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> 
     return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)  # type: ignore[return-value]
 
 
+def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out: Tensor) -> None:
+    """The public F.scaled_mm cannot write into a given tensor."""
+    torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out.dtype, out=out)
+
+
 def share_memory(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(a, b)
 
@@ -196,6 +201,12 @@ def inductor_obstacle(error: BaseException) -> BaseException | None:
             return cause
         cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
     return None
+
+
+def graphs_compiled_afresh() -> int:
+    """How many graphs Inductor has compiled in this process because its cache on disk did not have them."""
+    counts = torch._dynamo.utils.counters["inductor"]
+    return counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
 
 
 def reset_cuda_graphs() -> None:

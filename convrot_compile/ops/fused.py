@@ -21,19 +21,21 @@ def quantize(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     rows: Tensor | None = None,
+    code_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Codes and row steps of x, or of rms_norm(x, norm_weight, eps) * (1 + scale[rows]) + shift[rows]."""
     modulation = None
     if norm_weight is not None and scale is not None and shift is not None and rows is not None:
         modulation = Modulation(norm_weight, eps, scale, shift, launch.index_per_row(rows, x))
     smoothing = launch.smoothing(input_scale, input_shift, input_step)
-    codes, steps = launch.quantize(launch.flat(x), group_size, smoothing, modulation)
+    codes, steps = launch.quantize(launch.flat(x), group_size, smoothing, modulation, code_dtype or torch.int8)
     return codes.view(x.shape), steps.view(*x.shape[:-1], 1)
 
 
 @quantize.register_fake
-def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+def _(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    code_dtype = next((value for value in rest if isinstance(value, torch.dtype)), torch.int8)
+    return x.new_empty(x.shape, dtype=code_dtype), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
 
 
 def _output(x_codes: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -145,7 +147,10 @@ def mlp(
         chunk = slice(start, start + size)
         epilogue = Epilogue(gated=gated and GatedResidual(gated.residual[chunk], gated.gate, gated.rows[chunk]))
         launch.matmul(
-            *launch.quantize(hidden(chunk), group_size, smoothing, None), [down], [launch.flat(out)[chunk]], epilogue
+            *launch.quantize(hidden(chunk), group_size, smoothing, None, launch.code_dtype(codes)),
+            [down],
+            [launch.flat(out)[chunk]],
+            epilogue,
         )
     return out
 

@@ -6,7 +6,7 @@ from torch import fx
 
 from ..options import Options
 from ..selection import Site
-from . import in_place, lora, lower, mlp, norm, norm_rope, qkv, residual, swiglu, tidy
+from . import attention, in_place, lora, lower, mlp, norm, norm_rope, qkv, residual, swiglu, tidy
 from .rewriter import Pass, Rewriter
 
 PASSES = (
@@ -19,6 +19,7 @@ PASSES = (
     Pass("qkv", qkv.run),
     Pass("mlp", mlp.run),
     Pass("norm_rope", norm_rope.run),
+    attention.ATTENTION,
     Pass("in_place", in_place.run),  # last, because it adds a mutation, which no other pass would cross
 )
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from torch import fx
 
 from .. import messages, ops
+from ..ops import launch
 from .matcher import arguments, example
 from .rewriter import Rewriter
 
@@ -18,7 +19,7 @@ def _input_key(rewriter: Rewriter, linear: fx.Node) -> Hashable:
     smoothing: Hashable = tuple(named[name] for name in _SMOOTHING)
     if named["input_family"] and sites:
         smoothing = sites[0].path.rpartition(".")[0], named["input_family"]
-    return named["x"], named["group_size"], smoothing
+    return named["x"], named["group_size"], smoothing, example(named["codes"]).dtype
 
 
 def run(rewriter: Rewriter) -> None:
@@ -30,7 +31,8 @@ def run(rewriter: Rewriter) -> None:
             continue
         named, key = arguments(node), _input_key(rewriter, node)
         if key not in shared or rewriter.mutation_among([shared[key][0], node]):
-            pair = rewriter.call(node, ops.quantize, named["x"], named["group_size"], *map(named.get, _SMOOTHING))
+            operands = {name: named[name] for name in ("x", "group_size", *_SMOOTHING)}
+            pair = rewriter.call(node, ops.quantize, **operands, code_dtype=launch.code_dtype(example(named["codes"])))
             shared[key] = rewriter.call(node, operator.getitem, pair, 0), rewriter.call(node, operator.getitem, pair, 1)
         weight = (named[name] for name in ("codes", "scales", "bias", "dtype"))
         rewriter.replace(node, rewriter.call(node, ops.matmul, *shared[key], *weight))
