@@ -1,7 +1,7 @@
 """A quantized weight as plain tensors, apart from any module."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -242,9 +242,23 @@ def quantize_weight(weight: Tensor, group_size: int = 256, bits: int = 8) -> Qua
         values = weight.detach().to(work_device(weight))
         if bits == 8:
             return QuantizedWeight(*reference.quantize(values, group_size), group_size).to(weight.device)
-        parts = []
-        for chunk in reference.row_chunks(len(values), 4 * values.shape[1]):  # the search has several temporaries
-            rotated = rotate(values[chunk], group_size)
-            grid = Grid.fit(rotated, bits)
-            parts.append(packed_weight(grid, grid.nearest(rotated)[0], group_size))
-        return cat_rows(parts).to(weight.device)
+        return _pack_rows(lambda rows: rotate(values[rows], group_size), values.shape, group_size, bits).to(
+            weight.device
+        )
+
+
+def with_bits(weight: QuantizedWeight, bits: int) -> QuantizedWeight:
+    """A quantized weight, rounded again to one of ComfyUI's forms. It treats its input as before."""
+    wide = weight.expanded()
+    if bits == 8:
+        return wide
+    packed = _pack_rows(lambda rows: wide.codes[rows] * wide.scales[rows], wide.shape, wide.group_size, bits)
+    return dataclasses.replace(wide, packing=packed.packing, **packed.tensors())  # type: ignore[arg-type]
+
+
+def _pack_rows(rotated: Callable[[slice], Tensor], shape: Sequence[int], group_size: int, bits: int) -> QuantizedWeight:
+    parts = []
+    for chunk in reference.row_chunks(shape[0], 4 * shape[1]):  # the search has several temporaries
+        grid = Grid.fit(values := rotated(chunk), bits)
+        parts.append(packed_weight(grid, grid.nearest(values)[0], group_size))
+    return cat_rows(parts)

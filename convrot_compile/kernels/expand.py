@@ -13,7 +13,7 @@ from .codes import encode, encoding, load_scales, scale_operand
 from .common import aligned
 from .operands import BITS, Packing
 
-_WORDS = 512  # for each program: four to a thread
+_WORDS = 256  # for each program. Two to a thread are one 16-byte store; more would go through shared memory.
 
 
 @triton.jit(do_not_specialize=["row_count"])

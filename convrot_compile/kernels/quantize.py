@@ -263,6 +263,8 @@ def requantize(
     steps = torch.empty(row_count, 1, dtype=torch.float32, device=codes.device)
     tensors = codes.view(torch.uint8), scale_operand(packing.group_scales), packing.zeros, packing.column_groups
     tiling = _tiling(width, group_size, tensor_cores)
+    if packing.column_groups is not None:  # a scale and a zero for every value would spill
+        tiling["num_warps"] = min(16, 2 * tiling["num_warps"])
     _quantize[(triton.cdiv(row_count, tiling["ROWS"]),)](
         x=None,
         x_stride=None,
