@@ -3,7 +3,7 @@
     python benchmarks/checkpoint_memory.py [--depths 1 10] [--folder DIR]
 
 Each measurement runs in a process of its own. Memory is that process's peak resident set (Linux's VmHWM): an upper
-bound on its private memory, since it counts the pages of shared libraries too. Ten blocks need 15 GB of disk.
+bound on its private memory, since it counts the pages of shared libraries too. The default depths need 20 GB of disk.
 Exits with 1 if a target is missed.
 """
 
@@ -31,7 +31,7 @@ GIB = 2**30
 MEMORY_LIMIT = 4 * GIB
 GROWTH_LIMIT = 0.25 * GIB  # a third of one block in bf16
 TIME_LIMIT = 1.5
-REPEATS = 3
+REPEATS = 2
 
 
 def noise(shape, dtype):
@@ -49,7 +49,8 @@ def make_checkpoint(path, blocks, pruned):
         model.set_submodule(name, module)
     shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     parameters = {key: noise(shape, torch.bfloat16) for key, shape in shapes.items()}
-    write(path, comfy_parameters(parameters, {}), {}, {}, force=True)
+    if not path.exists():
+        write(path, comfy_parameters(parameters, {}), {}, {}, force=False)
     return shapes
 
 
@@ -104,26 +105,28 @@ def in_new_process(function, *args, **kwargs):
     done = subprocess.run([sys.executable, __file__, "--call", call], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
+    print(call, done.stdout.splitlines()[-1], file=sys.stderr, flush=True)  # a run is long: show how far it is
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def run(folder, depths):
-    source, int8, other = (folder / f"{name}.safetensors" for name in ("bf16", "int8", "other"))
+def run(sources, scratch, depths):
+    int8, other = scratch / "int8.safetensors", scratch / "other.safetensors"
     memory, times = {}, {}
     for blocks in depths:
+        source = sources / f"pruned-{blocks}.safetensors"
         make_checkpoint(source, blocks, pruned=True)
         memory["convert", blocks] = in_new_process(measure_convert, source, int8)
         memory["load bf16", blocks] = in_new_process(measure_load, source)
-        source.unlink()
         memory["load int8", blocks] = in_new_process(measure_load, int8)
         times[blocks] = {"size": int8.stat().st_size, **in_new_process(measure_time, int8)}
 
     # H3's largest layer is the full form's adaLN, and merging a LoRA into it is the most that convert ever holds.
+    source = sources / "full-1.safetensors"
     make_lora(other, make_checkpoint(source, 1, pruned=False))
     loras = [(other, 1.0)]
     memory["convert --lora, full adaLN", 1] = in_new_process(measure_convert, source, int8, loras=loras)
     memory["convert --dequantize --prune-adaln, full adaLN", 1] = in_new_process(
-        measure_convert, int8, source, dequantize=True, prune_adaln=True
+        measure_convert, int8, other, dequantize=True, prune_adaln=True
     )
     return memory, times
 
@@ -131,7 +134,7 @@ def run(folder, depths):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--depths", type=int, nargs="+", default=[1, 10], help="numbers of blocks")
-    parser.add_argument("--folder", help="where the synthetic checkpoints go (default: the temporary folder)")
+    parser.add_argument("--folder", type=Path, help="keep the synthetic bf16 checkpoints here, for the next run")
     parser.add_argument("--call", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.call:
@@ -139,8 +142,8 @@ def main():
         print(json.dumps(MEASURES[name](*positional, **keywords)))
         return 0
 
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        memory, times = run(Path(folder), sorted(args.depths))
+    with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+        memory, times = run(args.folder or Path(scratch), Path(scratch), sorted(args.depths))
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, hidden size {h3.HIDDEN_SIZE}\n")
     rows = [(*key, m["peak"] / GIB, m["result"] / GIB, (m["peak"] - m["result"]) / GIB) for key, m in memory.items()]
     print(tabulate(rows, ["", "blocks", "peak GiB", "result GiB", "beyond the result"], floatfmt=".2f"), end="\n\n")

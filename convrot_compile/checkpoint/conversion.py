@@ -24,8 +24,6 @@ from .saving import comfy_parameters, write
 from .sources import Location, open_source
 from .writer import check_destination
 
-_ROWS_AT_ONCE = 2048
-
 
 @dataclass
 class Summary:
@@ -154,8 +152,7 @@ def _quantized(parameters: Mapping[str, Lazy], options: Options, summary: Summar
 
 def _error(quantized: QuantizedWeight, weight: torch.Tensor) -> float:
     difference = size = 0.0
-    for start in range(0, len(weight), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
+    for rows in targets.row_chunks(weight):
         exact = weight[rows].to(quantized.codes.device, torch.float32)
         # By rows, then in float64: one fp32 norm over millions of values drifts on the CPU.
         difference += float((quantized.take_rows(rows).dequantize() - exact).norm(dim=1).double().square().sum())

@@ -12,7 +12,7 @@ from .. import h3, messages
 from ..hosts.pruned import PrunedModulation, is_pruned, pruned_modules
 from ..layer import FloatLinear, QuantizedLinear, install, leave_float, uninstall
 from ..options import Options
-from ..weight import INPUT_TENSORS, ROW_TENSORS, QuantizedWeight
+from ..weight import QuantizedWeight
 from . import naming, qkv, targets
 from .architecture import SETTINGS, is_optional, rope_frequencies
 from .contents import Checkpoint, announce, blaming
@@ -42,7 +42,7 @@ def _slots(root: nn.Module, prefix: str = "") -> dict[str, _Slot]:
         path, _, name = key.rpartition(".")
         module = root.get_submodule(path)
         if isinstance(module, QuantizedLinear) and name != "bias":
-            if name in ROW_TENSORS + INPUT_TENSORS:
+            if name != "weight":  # its integer tensors, for which the float view stands
                 continue
             tensor = module.weight
         slots[prefix + key] = _Slot(module, name, tensor)

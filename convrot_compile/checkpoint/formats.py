@@ -8,7 +8,7 @@ import torch
 
 from ..kernels.rotation import check_group_size
 from ..layer import STATE_FORMAT
-from ..weight import INPUT_TENSORS, ROW_TENSORS, QuantizedWeight, width_obstacle
+from ..weight import ROW_TENSORS, QuantizedWeight, width_obstacle
 from .errors import CheckpointError
 from .markers import MARKER, Marker, marker_tensor, read_marker
 from .reader import FLOAT_DTYPES, Stored, describe
@@ -96,7 +96,7 @@ _INT8_NAMES = {
     "input_step": "input_step",
     "offset": "output_offset",
 }
-_MODULE_NAMES = {name: name for name in ROW_TENSORS + INPUT_TENSORS}
+_MODULE_NAMES = {name: name for name in _INT8_NAMES}
 
 
 def _check_tensors(layer: StoredLayer, names: Mapping[str, str], floats: tuple[torch.dtype, ...]) -> tuple[int, ...]:
@@ -174,7 +174,7 @@ def identify(path: str, tensors: Mapping[str, Stored], header_marker: Marker | N
         name = _UNNAMED if marker.get("format") is None else str(marker["format"])
     elif weight is not None and weight.dtype == torch.uint8 and "codes" in own:
         marker = read_marker(path, weight)
-        name = str(marker.get("format"))
+        name = str(marker.get("format")) + (f" packed as {marker['packing']}" if "packing" in marker else "")
     elif "qweight" in own:
         name = "GPTQ or AWQ"
     elif "weight_packed" in own:
@@ -206,7 +206,7 @@ class QuantizedParameter:
 
 def check(layer: StoredLayer) -> QuantizedParameter:
     if layer.format not in FORMATS:
-        newer = layer.format.startswith("convrot_compile")
+        newer = layer.format.startswith("convrot_compile_")
         advice = "upgrade convrot-compile" if newer else "use an int8 ConvRot or a bf16 checkpoint"
         raise layer.error(f"its format, {layer.format}, is not supported: {advice}")
     if unknown := sorted(layer.tensors.keys() - set(FORMATS[layer.format].tensors)):

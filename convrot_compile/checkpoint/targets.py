@@ -7,7 +7,7 @@ import torch
 from .. import h3, messages
 from ..options import Options
 from ..selection import matching
-from ..weight import QuantizedWeight, quantize_weight, width_obstacle, work_device
+from ..weight import QuantizedWeight, cat_rows, quantize_weight, width_obstacle, work_device
 from .errors import CheckpointError
 from .lazy import Lazy, is_quantized
 from .naming import diffusers_names, native_name
@@ -51,9 +51,16 @@ def _names(path: str) -> list[str]:
     return [path, native_name(path), *diffusers_names(path)]
 
 
+def row_chunks(weight: torch.Tensor) -> list[slice]:
+    """On the CPU, chunks whose temporaries stay in the cache: larger ones spend their time on fresh pages."""
+    size = max(1, (2**19 if work_device(weight).type == "cpu" else 2**28) // weight.shape[1])
+    return [slice(start, start + size) for start in range(0, max(1, len(weight)), size)]
+
+
 def quantize(name: str, weight: torch.Tensor, options: Options) -> QuantizedWeight:
     """The result stays on the GPU, if one did the work."""
-    quantized = quantize_weight(weight.to(work_device(weight)), options.group_size)
+    weight = weight.to(work_device(weight))
+    quantized = cat_rows([quantize_weight(weight[rows], options.group_size) for rows in row_chunks(weight)])
     if not quantized.scales.isfinite().all():
         raise CheckpointError(f"{name} has non-finite values")
     return quantized
