@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
+from ..calibration.api import calibrate
 from ..options import FUSIONS
+from ..reporting import report
 from . import contenders, kitchen, measure, oracle, workloads
 from .contenders import Contender, ours
 from .results import INDUCTOR, OURS, UNFUSED, WITH_LORA, Row
@@ -88,9 +90,7 @@ def formats(setting: Setting) -> Iterator[Row]:
 
 def calibration(setting: Setting) -> Iterator[Row]:
     """The layers are solved one at a time, so the model takes as many times as long as it has blocks."""
-    from .. import calibrate
-
-    rows = min(setting.rows)
+    rows = max(min(setting.rows), 128)  # calibrate passes over a layer that saw only a few rows
     module, inputs = workloads.block(setting), workloads.block_inputs(setting, rows)
     watched = []
 
@@ -106,6 +106,8 @@ def calibration(setting: Setting) -> Iterator[Row]:
             calibrate(module, generate)
             measure.synchronize(setting)
             seconds = time.perf_counter() - watched[-1]
+        if any(layer.rewritten and layer.error is None for layer in report(module).layers):
+            raise RuntimeError("some layers were quantized without calibration")
         row.figures = {"block_s": seconds, "model_minutes": seconds * setting.blocks / 60}
         row.figures |= {key: value for key, value in memory.items() if key == "peak_gib"}
         row.notes = contenders.notes_on_ours(module, {})

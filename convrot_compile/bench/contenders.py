@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layer import QuantizedLinear
 from ..ops import dispatch
 from ..reporting import report
 from . import measure
@@ -46,6 +47,9 @@ def notes_on_ours(model: nn.Module, options: Mapping[str, Any]) -> list[str]:
         raise RuntimeError(f"attention stayed in float: {'; '.join(declined) or 'no pass rewrote it'}")
     if options.get("bits", 8) < 8 and any(2 * layer.bytes_after >= layer.bytes_before for layer in layers):
         raise RuntimeError(f"the weights were not packed to {options['bits']} bits")
+    compute = options.get("compute", "int8")
+    if any(module.compute != compute for module in model.modules() if isinstance(module, QuantizedLinear)):
+        raise RuntimeError(f"the products were not in {compute}")
     return kernels_that_ran() + declined
 
 

@@ -27,7 +27,8 @@ class Setting:
     def of(cls, device: torch.device, tiny: bool, rows: tuple[int, ...] | None = None) -> "Setting":
         setting = cls(device)
         if tiny:
-            widths = {"hidden": 256, "heads": 2, "ffn": 512, "time_dim": 64, "text_dim": 32}
+            # As in H3, no two widths are alike, so that mixing them up fails here too.
+            widths = {"hidden": 256, "heads": 4, "ffn": 768, "time_dim": 64, "text_dim": 32}
             setting = cls(device, (24,), tiny=True, long_rows=56, blocks=2, seconds=0.002, **widths)
         return dataclasses.replace(setting, rows=rows or setting.rows)
 

@@ -83,7 +83,10 @@ def test_the_capped_model_is_pruned_and_int8(tiny):
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
 
 
-@pytest.mark.parametrize(("options", "complaint"), [({"bits": 4}, "not packed"), ({"attention": "int8"}, "in float")])
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [({"bits": 4}, "not packed"), ({"attention": "int8"}, "in float"), ({"compute": "fp8"}, "not in fp8")],
+)
 def test_a_row_cannot_claim_an_option_that_had_no_effect(tiny, options, complaint):
     block = workloads.block(tiny)
     with pytest.raises(RuntimeError, match="no layer was quantized"):
