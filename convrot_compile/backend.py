@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from . import convert, messages, passes, torch_internals
-from .hosts import diffsynth
+from .hosts import diffsynth, peft
 from .layer import FloatLinear, QuantizedLinear
 from .options import Options
 from .passes.attention_marks import mark_attention
@@ -72,9 +72,13 @@ def _prepare(scope: Scope, options: Options) -> bool:
         if any(isinstance(site.module, QuantizedLinear) for site in scope.sites):
             messages.info(f"{report(scope.root).summary}, in place: eager calls use them too, and restore_ goes back")
         convert.warn_about(selection, scope.sites, options)
+    if peft.has_adapters(scope.root):  # each set of adapters takes two graphs, and Dynamo allows eight
+        for start in scope.starts:
+            torch_internals.allow_more_recompiles(start)
     # Each of these sets something that Dynamo guards on, so that blocks which differ in it do not share a graph.
     changed |= convert.apply_run_options(scope.compiled, options)
-    changed |= convert.link_siblings(scope.compiled)
+    changed |= convert.link_siblings(scope.root, scope.compiled)
+    changed |= peft.make_strengths_inputs(scope.root)
     changed |= mark_attention(scope.compiled, options)
     return changed
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from . import messages, scope, torch_internals
+from .hosts import diffusers, peft
 from .hosts.offloading import Offloading
 from .kernels.operands import BITS
 from .layer import FloatLinear, QuantizedLinear, install, leave_float, uninstall
@@ -23,7 +24,7 @@ def quantize_(model: M, **options: Any) -> M:
     """Quantize the model's block layers in place, a layer at a time, and free their float weights.
 
     The backend does this by itself. Call it first when the model does not fit on the GPU in float: the weights may
-    be on the CPU. The keywords are those of docs/options.md; a later torch.compile keeps to the layers chosen here.
+    be on the CPU. The keywords are those of docs/api.md; a later torch.compile keeps to the layers chosen here.
     """
     parsed = Options.parse(options, only=Options.CONVERSION)
     sites = find_linears(torch_internals.unwrap(model))
@@ -90,6 +91,8 @@ def convert(
         if id(old) in release:
             with torch.inference_mode(old.is_inference()):
                 old.grad, old.data = None, old.new_empty(0)
+    diffusers.patch_if_in_use()
+    peft.guard_merged(root)
     changed = bool(selection.targets)
     for site, reason in (selection.not_chosen | selection.skipped).items():
         # Only a layer whose twin in another block or model could be a target needs the mark.
@@ -138,21 +141,21 @@ def _by_value(reasons: Mapping[Site, str]) -> dict[str, list[Site]]:
     return groups
 
 
-def link_siblings(sites: Sequence[Site]) -> bool:
+def link_siblings(root: nn.Module, sites: Sequence[Site]) -> bool:
     """Name the smoothed sibling layers (q, k and v) that treat their input alike, so that the graph may share it.
 
     One graph serves every block, so the pass cannot compare values: it needs something that Dynamo guards on.
     True if a name changed.
     """
     families: dict[str, list[tuple[str, QuantizedLinear]]] = collections.defaultdict(list)
-    changed = False
+    changed, offloading = False, Offloading(root)
     for site in sites:
         layer = site.module
         if (
             not isinstance(layer, QuantizedLinear)
             or not layer.smooths_input
             or layer.input_family
-            or layer.codes.is_meta
+            or offloading.elsewhere(layer)  # on disk, its tensors hold garbage, which may well be equal
         ):
             continue
         parent, _, name = site.path.rpartition(".")

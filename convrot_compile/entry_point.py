@@ -5,5 +5,5 @@ from .hosts import diffsynth, diffusers
 
 __all__ = ["convrot"]
 
-diffusers.expose_forward_signature()
+diffusers.patch()
 diffsynth.make_attention_opaque()

@@ -13,7 +13,7 @@ FUSIONS = ("lora", "norm", "swiglu", "residual", "qkv", "mlp", "norm_rope")
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """See docs/options.md."""
+    """See docs/api.md."""
 
     include: Sequence[str] | None = None
     exclude: Sequence[str] = ()

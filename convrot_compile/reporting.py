@@ -10,7 +10,7 @@ from . import torch_internals
 from .layer import FloatLinear, QuantizedLinear
 from .ops import dispatch, trials
 from .options import Options
-from .selection import Site, find_linears, generic_path, obstacle
+from .selection import OUTSIDE_H3, Site, find_linears, generic_path, obstacle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,14 +77,21 @@ def _describe(site: Site) -> LayerReport:
     size = sum(parameter.numel() * parameter.element_size() for parameter in layer.parameters())
     error = vars(layer).get("measured_error")
     if not isinstance(layer, QuantizedLinear):
-        reason = layer.reason if isinstance(layer, FloatLinear) else site.role or obstacle(site, Options.group_size)
-        reason = reason or "not converted: it has not run under the backend, nor through quantize_"
-        return LayerReport(site.path, False, reason, "", (), size, size, error)
+        return LayerReport(site.path, False, _why_float(site), "", (), size, size, error)
     before = layer.out_features * layer.in_features * layer.float_dtype.itemsize
     before += 0 if layer.bias is None else layer.bias.nbytes
     fusions = tuple(name for name, declined in layer.notes.items() if declined is None)
     reason = "; ".join(f"no {name}: {declined}" for name, declined in layer.notes.items() if declined)
     return LayerReport(site.path, True, reason, _kernel(layer), fusions, before, size, error)
+
+
+def _why_float(site: Site) -> str:
+    if isinstance(site.module, FloatLinear):
+        return site.module.reason
+    # Another's subclass cannot carry our mark, so its obstacle is looked up again.
+    if site.role and (site.role != OUTSIDE_H3 or type(site.module) is nn.Linear):
+        return site.role
+    return obstacle(site, Options.group_size) or "not converted: it has run under neither the backend nor quantize_"
 
 
 def _kernel(layer: QuantizedLinear) -> str:
@@ -99,7 +106,7 @@ def _kernel(layer: QuantizedLinear) -> str:
                 ran[device].append(str(choice))
         elif isinstance(variant, trials.Quantize | trials.Expand) and variant.width == shape[1] and choice.failed:
             ran[device].append(f"{op}: {choice}")
-    packing = "" if layer.packing == "int8" else f"{layer.packing}, "
+    packing = "".join(f"{name}, " for name in (layer.packing, layer.compute) if name != "int8")
     if not ran:
         return f"{packing}chosen at the first call"
     device = min(ran, key=lambda device: (device.type == "cpu", device != layer.codes.device))

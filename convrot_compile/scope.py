@@ -22,6 +22,7 @@ class Scope:
     compiled: list[Site]  # those that are compiled with the settings of the graph at hand
     whole_blocks: bool  # no part of a block is compiled by itself
     releasable: set[int]  # ids of the graph's parameters that no other module holds
+    starts: list[nn.Module]  # the modules at which the compiled calls begin
 
 
 def _live_modules(known: Iterable[nn.Module] = ()) -> list[nn.Module]:
@@ -68,7 +69,8 @@ def find_scopes(graph_inputs: Sequence[object]) -> list[Scope]:
             sites = find_linears(root, [start for start in starts if start._modules])
             whole_blocks = any(id(module) in compiled and "attn" in module._modules for module in root.modules())
             releasable = {parameter for parameter, count in holders.items() if count == 1}
-            scopes.append(Scope(root, sites, [s for s in sites if id(s.module) in compiled], whole_blocks, releasable))
+            ours = [site for site in sites if id(site.module) in compiled]
+            scopes.append(Scope(root, sites, ours, whole_blocks, releasable, starts + around))
     # If the user compiled a module around H3, its scope has H3's layers too.
     nested = {id(member) for scope in scopes for member in scope.root.modules() if member is not scope.root}
     return [scope for scope in scopes if id(scope.root) not in nested]

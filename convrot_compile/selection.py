@@ -90,6 +90,8 @@ def obstacle(site: Site, group_size: int, bits: int = 8) -> str | None:
         return f"a {type(module).__name__}, which may not compute what nn.Linear does"
     if weight is None:
         return "its weight is computed, not a parameter"
+    if type(weight).__name__ == "DTensor":
+        return "sharded by tensor parallelism, which the int8 layers do not support: use context parallelism"
     if type(weight) is not nn.Parameter:
         return f"already quantized or sharded: its weight is a {type(weight).__name__}"
     if weight.dtype not in FLOATS:

@@ -13,7 +13,7 @@ import torch
 import torch._dynamo
 import torch._inductor
 from torch import Tensor, fx, nn
-from torch._dynamo import eval_frame, exc
+from torch._dynamo import eval_frame, exc, types
 from torch._dynamo.backends import registry
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree
@@ -108,7 +108,13 @@ def register_backend(name: str, entry_point: str) -> None:
 
 def skip_frame(function: Callable[..., Any]) -> None:
     """Dynamo compiles what this function calls, as if it had been called directly."""
-    eval_frame.skip_code(function.__code__)
+    skip_code(function.__code__, and_callees=False)
+
+
+def skip_code(code: CodeType, and_callees: bool) -> None:
+    """The same for any code; with `and_callees`, what it calls is not compiled either."""
+    callees = types.FrameAction.SKIP if and_callees else types.FrameAction.DEFAULT
+    eval_frame.set_code_exec_strategy(code, types.FrameExecStrategy(types.FrameAction.SKIP, callees))
 
 
 def _settings(context: object) -> Settings | None:
@@ -122,11 +128,32 @@ def _is_compile_wrapper(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__
 
 
-def _backend_call(function: object) -> Settings | None:
+def _context(function: object) -> Any:
     if not (inspect.isfunction(function) and _is_compile_wrapper(function.__code__)):
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return _settings(cells["self"].cell_contents)
+    return cells["self"].cell_contents
+
+
+def _backend_call(function: object) -> Settings | None:
+    return _settings(_context(function))
+
+
+_DEFAULT_RECOMPILE_LIMIT, _RECOMPILE_LIMIT = 8, 64
+_raise_limit = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT)  # type: ignore[attr-defined]
+
+
+def _with_more_recompiles() -> Callable[[], None]:
+    return _raise_limit() if torch._dynamo.config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT else lambda: None
+
+
+def allow_more_recompiles(module: nn.Module) -> None:
+    """Raise Dynamo's recompile limit for the duration of this compiled module's calls, unless the user has set it."""
+    for name in ("_compiled_call_impl", "forward"):
+        function = module.__dict__.get(name)
+        context = _context(function) or _context(getattr(function, "__wrapped__", None))
+        if context is not None and _with_more_recompiles not in context.enter_exit_hooks:
+            context.enter_exit_hooks.append(_with_more_recompiles)
 
 
 def compiled_with(module: nn.Module) -> Settings | None:
