@@ -1,28 +1,82 @@
-"""Our one patch of diffusers: it lets H3's pipeline take the wrapper that torch.compile returns.
+"""Our patches of diffusers' H3 model and of its pipeline's LoRA methods.
 
-The pipeline picks the transformer's arguments by the signature of `forward`. The wrapper's `forward` has the
-signature of the model's `__call__`, which is `(*args, **kwargs)`, so five arguments would go missing.
+For a model with no quantized layer they change only calls that would fail, or do nothing, without them.
 """
 
+import contextvars
 import functools
 import importlib
+import inspect
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from .. import messages, torch_internals
+from ..layer import QuantizedLinear
+from . import hooks, lora_fit, offloading, peft
 
 _MODULE, _CLASS = "diffusers.models.transformers.transformer_minimax_h3", "MiniMaxH3Transformer3DModel"
+_PIPELINE_METHODS = (
+    *("load_lora_weights", "unload_lora_weights", "fuse_lora", "unfuse_lora", "enable_lora", "disable_lora"),
+    *("set_adapters", "delete_adapters", "get_active_adapters", "get_list_adapters"),
+)
+_FILE_OPTIONS = (
+    *("weight_name", "use_safetensors", "subfolder", "revision"),
+    *("local_files_only", "cache_dir", "force_download", "proxies", "token"),
+)
+
+_Method = Callable[..., Any]
+# The pipeline does not pass its keywords on to the model.
+_skip_unfit = contextvars.ContextVar(lora_fit.OPTION, default=False)
 
 
-def expose_forward_signature() -> None:
+def patch() -> None:
+    """Apply the patches, once."""
     try:
         model_class = getattr(importlib.import_module(_MODULE), _CLASS)
+        loader_class = importlib.import_module("diffusers.loaders.lora_pipeline").MiniMaxH3LoraLoaderMixin
     except Exception as error:  # not installed, too old for H3, or broken: none of which concerns other models
         messages.log.debug("diffusers' H3 is not available: %s", error)
         return
     if "__call__" in vars(model_class):
         return
+    _expose_forward_signature(model_class)
+    hooks.leave_uncompiled()
+    for name, around in _MODEL_METHODS.items():
+        _wrap(model_class, name, around)
+    _wrap(loader_class, "load_lora_weights", _load_lora_weights)
+    for name in _PIPELINE_METHODS:
+        _wrap(loader_class, name, _on_unwrapped_models)
+
+
+def patch_if_in_use() -> None:
+    """The same, without importing diffusers for a program that has no use for it."""
+    if _MODULE in sys.modules:
+        patch()
+
+
+def _wrap(owner: type, name: str, around: _Method) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(original, self, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, QuantizedLinear) for module in model.modules())
+
+
+def _expose_forward_signature(model_class: Any) -> None:
+    """Let the pipeline take the wrapper that torch.compile returns.
+
+    It picks the transformer's arguments by the signature of `forward`. The wrapper's `forward` has the signature of
+    the model's `__call__`, which is `(*args, **kwargs)`, so five arguments would go missing.
+    """
 
     @functools.wraps(model_class.forward)
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -30,3 +84,112 @@ def expose_forward_signature() -> None:
 
     torch_internals.skip_frame(call)
     model_class.__call__ = call
+
+
+# The pipeline
+
+
+def _on_unwrapped_models(original: _Method, pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+    """These methods pass over a component that is no ModelMixin, so on that wrapper a LoRA would silently stay on."""
+    components = vars(pipeline)
+    held = {name: components[name] for name in pipeline._lora_loadable_modules if name in components}
+    components.update({name: torch_internals.unwrap(model) for name, model in held.items()})
+    try:
+        return original(pipeline, *args, **kwargs)
+    finally:
+        components.update(held)
+
+
+def _load_lora_weights(original: _Method, pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+    token = _skip_unfit.set(kwargs.pop(lora_fit.OPTION, False))
+    try:
+        return original(pipeline, *args, **kwargs)
+    finally:
+        _skip_unfit.reset(token)
+
+
+# The model
+
+
+def _load_lora_adapter(
+    original: _Method,
+    model: Any,
+    pretrained_model_name_or_path_or_dict: Any,
+    prefix: str | None = "transformer",
+    hotswap: bool = False,
+    **kwargs: Any,
+) -> None:
+    from diffusers.loaders.lora_base import _fetch_state_dict
+
+    _require_movable_adapters(model)
+    state, metadata = _fetch_state_dict(
+        pretrained_model_name_or_path_or_dict,
+        **{name: kwargs.pop(name, None) for name in _FILE_OPTIONS},
+        user_agent={"file_type": "attn_procs_weights", "framework": "pytorch"},
+        allow_pickle=False,
+        metadata=kwargs.pop("metadata", None),
+    )
+    skip = kwargs.pop(lora_fit.OPTION, _skip_unfit.get())
+    state, metadata = lora_fit.fitting(model, state, metadata, "" if prefix is None else f"{prefix}.", skip)
+    if model._prepare_lora_hotswap_kwargs is not None:
+        # PEFT objects to preparing a compiled model because it recompiles, but so does any first adapter.
+        model._prepare_lora_hotswap_kwargs["check_compiled"] = "ignore"
+    original(model, state, prefix, hotswap, metadata=metadata, **kwargs)
+    peft.make_strengths_inputs(model)  # now, so that a graph from an earlier adapter of this shape still fits
+
+
+def _require_movable_adapters(model: nn.Module) -> None:
+    if _is_quantized(model) and offloading.is_on_disk(model):
+        raise RuntimeError(
+            "adapters cannot be loaded or removed while the model is offloaded to disk: diffusers would go on reading "
+            "the files of the old set of tensors. Nothing was changed. Load LoRAs before enabling this kind of "
+            "offloading; set_adapters and disable_lora work afterwards."
+        )
+
+
+def _remove_adapters(original: _Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(model, "peft_config", None):
+        _require_movable_adapters(model)
+    return original(model, *args, **kwargs)
+
+
+def _fuse_lora(original: _Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    peft.require_mergeable(
+        model, inspect.signature(original).bind(model, *args, **kwargs).arguments.get("adapter_names")
+    )
+    return original(model, *args, **kwargs)
+
+
+def _enable_group_offload(original: _Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    if (folder := call.arguments.get("offload_to_disk_path")) and _is_quantized(model):
+        call.arguments["offload_to_disk_path"] = offloading.own_folder(model, folder, call.arguments)
+    return original(*call.args, **call.kwargs)
+
+
+def _enable_cache(original: _Method, model: Any, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    if _is_quantized(model):
+        hooks.compile_around_caches(model)
+
+
+def _enable_parallelism(original: _Method, model: Any, *, config: Any, **kwargs: Any) -> Any:
+    if hasattr(getattr(config, "tensor_parallel_config", config), "tp_degree") and _is_quantized(model):
+        raise ValueError(
+            "tensor parallelism cannot shard quantized layers: their columns are rotated in groups, which a shard "
+            "may cut through (at degree 8 it is 896 wide, no multiple of 256), and the int8 ops have no sharding "
+            "rule. Nothing was changed. Use context parallelism: ContextParallelConfig(ulysses_degree=n, "
+            "ulysses_anything=True)."
+        )
+    return original(model, config=config, **kwargs)
+
+
+_MODEL_METHODS: dict[str, _Method] = {
+    "load_lora_adapter": _load_lora_adapter,
+    "unload_lora": _remove_adapters,
+    "delete_adapters": _remove_adapters,
+    "fuse_lora": _fuse_lora,
+    "enable_group_offload": _enable_group_offload,
+    "enable_cache": _enable_cache,
+    "enable_parallelism": _enable_parallelism,
+}

@@ -1,10 +1,15 @@
 """What diffusers' and accelerate's offloading hooks need when a layer's parameters and class change under them."""
 
+import hashlib
 import inspect
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
+
+_SAMPLES = 2**15  # of each tensor, for `own_folder`: all the row scales of H3's widest layer
 
 
 def _is_own_method(module: nn.Module, function: object) -> bool:
@@ -26,24 +31,51 @@ def has_unknown_forward(module: nn.Module) -> bool:
     return "forward" in module.__dict__ and not _saved_forwards(module)
 
 
+def _groups(root: nn.Module) -> list[Any]:
+    registries = filter(None, (module.__dict__.get("_diffusers_hook") for module in root.modules()))
+    return list(dict.fromkeys(hook.group for each in registries if (hook := each.get_hook("group_offloading"))))
+
+
+def is_on_disk(root: nn.Module) -> bool:
+    """Whether diffusers offloads some of the model to disk. In memory, such tensors hold garbage."""
+    return any(group.offload_to_disk_path is not None for group in _groups(root))
+
+
+def own_folder(model: nn.Module, folder: str | os.PathLike[str], settings: Mapping[str, Any]) -> str:
+    """A subfolder that is named after the model's tensors and after the way in which they are grouped.
+
+    diffusers names its files after the blocks alone, and reads those that it finds there from an earlier run: the
+    float model's, another checkpoint's or another LoRA's.
+    """
+    digest = hashlib.sha256(repr([settings.get(name) for name in ("offload_type", "num_blocks_per_group")]).encode())
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLES + 1]
+        digest.update(sample.to("cpu", torch.float64).numpy().tobytes())
+    return os.path.join(folder, f"convrot-{digest.hexdigest()[:16]}")
+
+
 class Offloading:
     """The offloading that is enabled under one module."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._groups: dict[nn.Module, Any] = {}
-        for module in root.modules():
-            registry = module.__dict__.get("_diffusers_hook")
-            if hook := registry and registry.get_hook("group_offloading"):
-                self._groups |= {member: hook.group for top in hook.group.modules for member in top.modules()}
-        for group in set(self._groups.values()):
+        groups = _groups(root)
+        self._groups = {member: group for group in groups for top in group.modules for member in top.modules()}
+        for group in groups:
             if group.stream is not None:
                 group.stream.synchronize()  # a prefetch may be writing the weights that are about to be read
 
-    def require_in_memory(self, path: str, layer: nn.Module) -> None:
-        on_disk = getattr(self._groups.get(layer), "offload_to_disk_path", None) is not None
+    def elsewhere(self, layer: nn.Module) -> str | None:
+        """Where the layer's weights are, if its parameters cannot be trusted to hold them."""
+        if getattr(self._groups.get(layer), "offload_to_disk_path", None) is not None:
+            return "offloaded to disk"
         hook_offloads = getattr(layer.__dict__.get("_hf_hook"), "offload", False) is True
-        if on_disk or hook_offloads or any(parameter.is_meta for parameter in layer.parameters()):
-            where = "offloaded to disk" if on_disk else "on the meta device (not loaded, or offloaded sequentially)"
+        if hook_offloads or any(parameter.is_meta for parameter in layer.parameters()):
+            return "on the meta device (not loaded, or offloaded sequentially)"
+        return None
+
+    def require_in_memory(self, path: str, layer: nn.Module) -> None:
+        if where := self.elsewhere(layer):
             raise RuntimeError(
                 f"the weights of {path} are {where}, so they cannot be converted. "
                 "Call convrot_compile.quantize_(model) first, and enable this kind of offloading afterwards."
@@ -54,7 +86,12 @@ class Offloading:
         for owner, name in _saved_forwards(layer):
             setattr(owner, name, type(layer).forward.__get__(layer))
         group = self._groups.get(layer)
-        if group is not None and group.cpu_param_dict:  # streamed offloading keeps host copies, keyed by parameter
+        if group is None:
+            return
+        old = set(map(id, old_parameters))
+        if any(id(parameter) in old for parameter in group.parameters):  # the model's own group lists them besides
+            group.parameters = [*(other for other in group.parameters if id(other) not in old), *layer.parameters()]
+        if group.cpu_param_dict:  # streamed offloading keeps host copies, keyed by parameter
             kept = {parameter: group.cpu_param_dict.pop(parameter, None) for parameter in old_parameters}
             for parameter in layer.parameters():
                 copy = kept.get(parameter)

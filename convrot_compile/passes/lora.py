@@ -30,6 +30,12 @@ def _branch(base: fx.Node) -> Match | None:
     return found if is_number and same((*example(found["down"]).shape[:-1], len(example(found["up"]))), shape) else None
 
 
+def _cast(node: fx.Node) -> fx.Node | None:
+    """The node's only user, if that is a `.to` of it."""
+    user = next(iter(node.users), None)
+    return user if user and len(node.users) == 1 and user.target == "to" and user.args[0] is node else None
+
+
 def run(rewriter: Rewriter) -> None:
     for product in rewriter.nodes(ops.matmul):
         root, branches = product, []
@@ -39,7 +45,7 @@ def run(rewriter: Rewriter) -> None:
         if not branches:
             continue
         nodes = [product, *(node for found in branches for node in found.nodes)]
-        if len(root.users) == 1 and (cast := next(iter(root.users))).target == "to" and cast.args[0] is root:
+        if example(root).dtype != example(product).dtype and (cast := _cast(root)):
             root = cast  # fp32 adapters on a 16-bit layer
             nodes.append(cast)
         declined = rewriter.obstacle(nodes)

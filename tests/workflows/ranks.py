@@ -1,0 +1,91 @@
+"""One of two CPU ranks under torchrun. It writes what it measured to <folder>/<rank>.json."""
+
+import copy
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig, TensorParallelConfig
+from diffusers.hooks import tensor_parallel
+
+import convrot_compile
+from convrot_compile import backend
+from support.models import diffusers_inputs, diffusers_model
+from support.oracle import error
+from workflows.helpers import block_paths, compiled, eager_twin, make_lora, pipeline, run
+
+graphs = []
+
+
+def run_as_it_is(module, inputs, options):
+    graphs.append([str(node.target) for node in module.graph.nodes])
+    return module.forward
+
+
+def context_parallel(parallel_first):
+    torch.compiler.reset()
+    model, inputs = diffusers_model(layers=3), diffusers_inputs()
+    assert len(inputs["token_tags"]) % 2 == 1
+    if parallel_first:
+        pipeline(model).load_lora_weights(make_lora(model, block_paths(model)))
+    single = run(eager_twin(model), inputs)
+    if not parallel_first:
+        run(compiled(model), inputs)
+    model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2, ulysses_anything=True))
+    graphs.clear()
+    called = compiled(model, "wrapper") if parallel_first else model
+    errors, compilations = [], []
+    for _ in range(3):
+        errors.append(error(run(called, inputs), single))
+        compilations.append(len(graphs))
+    ours = sorted({target for graph in graphs for target in graph if target.startswith("convrot.")})
+    return {"errors": errors, "compilations": compilations, "ops": ours}
+
+
+def tensor_parallel_last():
+    model, inputs = convrot_compile.quantize_(diffusers_model(layers=1)), diffusers_inputs()
+    before, refusal = run(model, inputs), None
+    try:
+        model.enable_parallelism(config=TensorParallelConfig(tp_degree=2))
+    except ValueError as raised:
+        refusal = str(raised)
+    return {"refusal": refusal, "error": error(run(model, inputs), before)}
+
+
+def tensor_parallel_first():
+    torch.compiler.reset()
+    model, inputs = diffusers_model(layers=1), diffusers_inputs()
+    single = run(copy.deepcopy(model), inputs)
+    model.enable_parallelism(config=TensorParallelConfig(tp_degree=2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = run(compiled(model), inputs)
+    ours = [str(warning.message) for warning in caught if warning.category is convrot_compile.ConvRotWarning]
+    return {"warnings": ours, "error": error(result, single), "report": str(convrot_compile.report(model))}
+
+
+def main(folder):
+    # diffusers expects an accelerator; nothing else about its parallelism needs one.
+    torch.accelerator.device_count = lambda: 1
+    torch._C._get_accelerator = lambda *args: torch.device("cpu")
+    tensor_parallel._SUPPORTED_TP_DEVICES += ("cpu",)
+    backend.hand_over = run_as_it_is
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    with torch.no_grad():
+        results = {
+            "context first": context_parallel(True),
+            "context last": context_parallel(False),
+            "tensor first": tensor_parallel_first(),
+            "tensor last": tensor_parallel_last(),
+        }
+    Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
