@@ -1,0 +1,9 @@
+"""The ComfyUI node. Only this folder imports ComfyUI, and the wheel leaves it out.
+
+node.py      the node, and the wrapper that swaps the blocks' forward for one call of the model
+block.py     ComfyUI's H3 block on the fused ops
+spelling.py  what that block is taken to compute, and the check that it does
+weights.py   which Linears can run in int8, and their weights as ComfyUI hands them over
+patches.py   seeing other nodes' patches, and making our own for a moment
+status.py    what ran, as the text that the node shows
+"""

@@ -1,0 +1,118 @@
+"""The node, and the wrapper that swaps the blocks' forward for one call of the model."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+from torch import nn
+
+from convrot_compile import h3, torch_internals
+from convrot_compile.options import Options
+
+try:
+    import comfy.ldm.minimax.model as comfy_h3
+except ModuleNotFoundError as error:
+    raise ImportError("the ConvRot node needs a ComfyUI that has MiniMax-H3: update ComfyUI") from error
+
+from . import status, weights
+from .block import PROJECTIONS, FusedBlock, exclusion
+from .patches import shadowed
+
+KEY = "convrot_compile"
+
+
+def _blocks(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    for index, block in enumerate(model.blocks):
+        yield f"blocks.{index}", torch_internals.unwrap(block)
+
+
+@contextlib.contextmanager
+def fused(model: nn.Module, options: Options) -> Iterator[status.Step]:
+    """While this lasts, the model's blocks run on the fused ops. Afterwards no trace of it is on the model."""
+    blocks = dict(_blocks(model))
+    step = status.Step(len(blocks))
+    with contextlib.ExitStack() as stack:
+        for path, block in blocks.items():
+            if _has_projections(block):
+                stack.enter_context(shadowed(block, forward=FusedBlock(block, path, options, step).forward))
+        yield step
+
+
+def _has_projections(block: nn.Module) -> bool:
+    """Another node may have put a module of its own in a block's place."""
+    return h3.is_block(block) and set(PROJECTIONS) <= dict(block.named_modules()).keys()
+
+
+class Wrapper:
+    """Around each call of the model. It holds no module and no weight, so it also serves a clone on another GPU."""
+
+    def __init__(self, options: Options, display: status.Display) -> None:
+        self.options, self.display, self.has_run = options, display, False
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        with fused(torch_internals.unwrap(executor.class_obj.diffusion_model), self.options) as step:
+            result = executor(*args, **kwargs)
+        if step.called or not self.has_run:  # a caching node skips whole steps
+            self.has_run |= bool(step.called)
+            self.display.show(step, step.lines())
+        return result
+
+
+def _plan(model: nn.Module, options: Options) -> tuple[set[str], status.Step]:
+    """The paths of the layers that will run in int8, and notes on the others."""
+    if not isinstance(model, comfy_h3.MiniMaxH3Model):
+        raise ValueError(f"ConvRot works on MiniMax-H3 only, and this model is a {type(model).__name__}")
+    blocks = {path: block for path, block in _blocks(model) if _has_projections(block)}
+    layers = {f"{path}.{name}": block.get_submodule(name) for path, block in blocks.items() for name in PROJECTIONS}
+    notes, usable = status.Step(len(blocks)), set()
+    for path, layer in layers.items():
+        if reason := weights.obstacle(layer, options.group_size):
+            notes.note(path, f"left to ComfyUI: {reason}")
+        else:
+            usable.add(path)
+    if not usable:
+        causes = "; ".join(map(notes.sentence, notes.notes)) or "its blocks lack H3's four projections"
+        raise ValueError(
+            f"ConvRot cannot run any layer of this model ({causes}). "
+            "Load an int8_convrot or bf16 file with ComfyUI's own loader, and leave weight_dtype at default."
+        )
+    names = [*layers, *(f"{path}.attn" for path in blocks)]
+    for pattern in options.exclude:
+        if not any(exclusion(name, Options(exclude=pattern)) for name in names):
+            raise ValueError(f"exclude: {pattern!r} matches nothing. The paths are {status.some_paths(names)}")
+    return {path for path in usable if not exclusion(path, options)}, notes
+
+
+class ConvRotMiniMaxH3:
+    CATEGORY = "model/patch/minimax"
+    DESCRIPTION = "Runs MiniMax-H3's blocks on fused, rotated int8 kernels. Takes an int8_convrot or a bf16 model."
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        attention = "float keeps ComfyUI's attention. int8 is faster on long videos, and less exact."
+        group_size = "How many channels are rotated together in a bf16 model. An int8 file has its own."
+        exclude = "Globs for what ComfyUI should run itself, with commas between: blocks.0.*, *.mlp.fc2, blocks.1.attn"
+        return {
+            "required": {"model": ("MODEL",)},
+            "optional": {
+                "attention": (["float", "int8"], {"default": Options.attention, "tooltip": attention}),
+                "group_size": ([256, 64, 16], {"default": Options.group_size, "tooltip": group_size}),
+                "exclude": ("STRING", {"default": "", "tooltip": exclude}),
+            },
+            "hidden": {"unique_id": "UNIQUE_ID"},
+        }
+
+    def patch(self, model: Any, exclude: str = "", unique_id: str | None = None, **settings: Any) -> tuple[Any]:
+        options = Options.parse({"exclude": re.findall(r"[^,\s]+", exclude), **settings})
+        network = getattr(model.model, "diffusion_model", model.model)
+        chosen, notes = _plan(network, options)
+        display = status.Display(unique_id, status.summary(network, chosen))
+        display.show(notes, ["Waiting for the first step", *map(notes.sentence, notes.notes)])
+        clone = model.clone()
+        clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)  # of two such nodes in a row, the later one counts
+        clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, Wrapper(options, display))
+        return (clone,)

@@ -1,0 +1,14 @@
+class WrappersMP:
+    APPLY_MODEL = "apply_model"
+
+
+class Executor:
+    """Calls `wrappers`, outermost first, around a method of `class_obj`."""
+
+    def __init__(self, method, class_obj, wrappers):
+        self.method, self.class_obj, self.wrappers = method, class_obj, wrappers
+
+    def __call__(self, *args, **kwargs):
+        if not self.wrappers:
+            return self.method(*args, **kwargs)
+        return self.wrappers[0](Executor(self.method, self.class_obj, self.wrappers[1:]), *args, **kwargs)
