@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .. import h3, messages
+from ..hosts import diffusers
 from ..hosts.pruned import PrunedModulation, is_pruned, pruned_modules
 from ..layer import FloatLinear, QuantizedLinear, install, leave_float, uninstall
 from ..options import Options
@@ -78,19 +79,19 @@ def fill(
         announce(checkpoint)
         reasons = _choose(parameters, slots, options, model_naming)
 
-        staged: dict[str, tuple[Value, torch.dtype, Device]] = {}
+        staged: dict[str, tuple[Value, torch.dtype, torch.device]] = {}
         for key, parameter in parameters.items():
             slot = slots[key]
             wanted = _dtype(key, slot, model, model_naming, checkpoint, dtype) if dtype or blank else slot.tensor.dtype
-            destination = device if device is not None else home if slot.tensor.is_meta else slot.tensor.device
+            current = home if slot.tensor.is_meta else slot.tensor.device
+            destination = current if device is None else torch.device(device)
             value = _read(name(key), parameter, wanted, reasons.get(key.removesuffix(".weight"), "") is None, options)
             # Where the model still holds its old tensor, the new one waits on the CPU.
             staged[key] = (value.to(destination if slot.tensor.is_meta else "cpu"), wanted, destination)
 
         # Nothing below depends on the file.
         for path, module in replacements.items():
-            parent, _, name = path.rpartition(".")
-            setattr(model.get_submodule(parent), name, module)
+            model.set_submodule(path, module)
         _commit(staged, slots)
         _finish(model, model_naming, checkpoint, reasons, device)
 
@@ -207,7 +208,7 @@ def _read(key: str, parameter: Lazy, dtype: torch.dtype, quantize: bool, options
     return targets.quantize(key, value, options) if quantize else value.to(dtype)
 
 
-def _commit(staged: dict[str, tuple[Value, torch.dtype, Device]], slots: dict[str, _Slot]) -> None:
+def _commit(staged: dict[str, tuple[Value, torch.dtype, torch.device]], slots: dict[str, _Slot]) -> None:
     """Empties both arguments as it goes, so that each old and each staged tensor is freed in turn."""
     sharing = collections.defaultdict(list)
     for key, slot in slots.items():
@@ -247,6 +248,7 @@ def _finish(
     if device is not None:
         model.to(device)  # the buffers that no file holds
     setattr(model, METADATA, checkpoint.metadata)
+    diffusers.patch_if_in_use()
 
     left = {
         path: why
