@@ -25,6 +25,7 @@ def main() -> None:
     add = parser.add_argument
     add("--transformer", type=common.source, metavar="FILE", help="a ComfyUI file, say (default: that of --model)")
     add("--lora", type=lora, action="append", default=[], metavar="FILE[:STRENGTH]", help="may be given several times")
+    add("--skip-unfit-adaln", action="store_true", help="leave out LoRA factors made for the other form of the adaLN")
     add("--no-offload", action="store_true", help="keep the whole transformer on the GPU: pruned, on a short clip")
     args = common.parse(parser)
     if args.tiny and not args.transformer:
@@ -52,10 +53,13 @@ def denoise(args: argparse.Namespace, prompt: dict[str, torch.Tensor]) -> dict[s
     # A LoRA stays a float branch beside the int8 weights: merged into them, most of it would be rounded away.
     strengths = {}
     for index, (path, strength) in enumerate(args.lora):
-        pipe.load_lora_weights(str(path.parent), weight_name=path.name, adapter_name=f"lora{index}")
-        if f"lora{index}" not in getattr(transformer, "peft_config", {}):  # diffusers only warns
+        name = f"lora{index}"
+        pipe.load_lora_weights(
+            str(path.parent), weight_name=path.name, adapter_name=name, ignore_mismatched_sizes=args.skip_unfit_adaln
+        )
+        if name not in getattr(transformer, "peft_config", {}):  # diffusers only warns
             raise SystemExit(f"{path} has no layer of H3's transformer")
-        strengths[f"lora{index}"] = strength
+        strengths[name] = strength
     if strengths:
         pipe.set_adapters(list(strengths), list(strengths.values()))
 

@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
 import convrot_compile
-from convrot_compile import load_text_encoder
-from convrot_compile.checkpoint import CheckpointError, reader
+from convrot_compile import CheckpointError, load_text_encoder
+from convrot_compile.checkpoint import reader
 
 LAYERS = "model.language_model.layers"
 VISION_START, VISION_END, IMAGE = 1, 2, 3
