@@ -30,7 +30,7 @@ def main() -> None:
     if on_gpus:
         torch.cuda.set_device(common.DEVICE)
     # The others wait while the first rank encodes the prompt, which may begin with a download of 67 GB.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=datetime.timedelta(hours=12))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "cpu:gloo", timeout=datetime.timedelta(hours=12))
     leader = dist.get_rank() == 0
 
     shared = [{name: tensor.cpu() for name, tensor in prompts.embeddings(args).items()} if leader else None]

@@ -51,7 +51,7 @@ def load_text_encoder(
         from diffusers.hooks import apply_group_offloading
         from transformers import Qwen3VLForConditionalGeneration
     except ImportError as error:
-        raise ImportError(f"load_text_encoder needs: pip install 'convrot-compile[diffusers]' ({error})") from error
+        raise ImportError(f"load_text_encoder needs diffusers, transformers and accelerate: {error}") from error
 
     with open_source(_encoder_of(source)) as opened, torch.inference_mode(False), torch.no_grad():
         with init_empty_weights(include_buffers=False):  # the rotary frequencies are in no file
