@@ -69,7 +69,9 @@ class Operands:
     k_scales: Tensor  # fp32 [heads, tiles]
     v: Tensor  # fp8 [heads, tiles, 128 channels, 128 keys], or the caller's [keys, heads, 128]
     v_scales: Tensor | None  # fp32 [heads, 128], with fp8 only
-    v_centre: Tensor | None  # fp32 [heads, 128], with fp8 only; the weights sum to one, so it is added back at the end
+    # fp32 [heads, 128], with fp8 only. The weights sum to one, so it is added back at the end. It includes the mean
+    # rounding error: 16-bit values round to fp8 with a bias, which over 200,000 keys would be 8% of a Gaussian result.
+    v_centre: Tensor | None
     key_padding: int
     value_format: ValueFormat
 

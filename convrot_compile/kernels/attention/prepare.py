@@ -61,7 +61,7 @@ def _load_head(x, strides, rows, head, weight, eps, cos, sin, table_stride, ROTA
 @triton.jit
 def _write_signs(signs):
     """`reference.hadamard_signs`: H4 is -1 where two base-4 digits sum to 3, and H2 where both top bits are set."""
-    row, column = tl.program_id(0), tl.arange(0, DIM)
+    row, column = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, DIM)[None, :]
     differ = row ^ column
     threes = differ & (differ >> 1)
     negative = (threes ^ (threes >> 2) ^ (threes >> 4) ^ ((row & column) >> 6)) & 1
@@ -75,7 +75,7 @@ def _summarize(x, strides, weight, eps, cos, sin, table_stride, sums, peaks, cou
     STEP: tl.constexpr = 32
     total = tl.zeros((STEP, DIM), tl.float32)
     peak = tl.zeros((STEP, DIM), tl.float32)
-    for step in range(SUMMARY_ROWS // STEP):
+    for step in range(tl.cdiv(tl.minimum(count - block * SUMMARY_ROWS, SUMMARY_ROWS), STEP).to(tl.int32)):
         rows = block * SUMMARY_ROWS + step * STEP + tl.arange(0, STEP)
         y = _load_head(x, strides, tl.minimum(rows, count - 1), head, weight, eps, cos, sin, table_stride, ROTARY)
         total += tl.where((rows < count)[:, None], y, 0.0)
@@ -133,18 +133,21 @@ def _rotate_quantize(
 
 
 @triton.jit(do_not_specialize=["count", "heads"])
-def _transpose_values(v, strides, centre, scales, codes, count, heads, INTERLEAVED: tl.constexpr):
-    """One tile of one head of V, as fp8 [channels, keys]."""
+def _transpose_values(v, strides, centre, scales, codes, lost, count, heads, INTERLEAVED: tl.constexpr):
+    """One tile of one head of V, as fp8 [channels, keys], and what rounding took from each channel's sum."""
     tile, head = _place(heads)
     tiles = tl.cdiv(count, TILE)
     channels, slots = tl.arange(0, DIM), tl.arange(0, TILE)
     keys = (slots & 0x71) | ((slots & 2) << 2) | ((slots & 12) >> 1) if INTERLEAVED else slots
-    rows = tl.maximum(tile * TILE + keys - (tiles * TILE - count), 0)
-    y = _load_head(v, strides, rows, head, None, 0.0, None, None, 0, 0)
+    rows = tile * TILE + keys - (tiles * TILE - count)
+    y = _load_head(v, strides, tl.maximum(rows, 0), head, None, 0.0, None, None, 0, 0)
     y -= tl.load(centre + head * DIM + channels)[None, :]
     y *= (1.0 / tl.load(scales + head * DIM + channels))[None, :]
     at = (head * tiles + tile) * (DIM * TILE) + channels[None, :] * TILE + slots[:, None]
-    tl.store(codes + at, y.to(codes.dtype.element_ty))
+    rounded = y.to(codes.dtype.element_ty)
+    tl.store(codes + at, rounded)
+    residual = tl.where((rows >= 0)[:, None], y - rounded.to(tl.float32), 0.0)
+    tl.store(lost + (tile * heads + head) * DIM + channels, tl.sum(residual, 0))
 
 
 def prepare(
@@ -163,7 +166,7 @@ def prepare(
     # Written at every call, because a CUDA graph's memory pool allows no cached tensor. Made inside the kernel that
     # uses it, the matrix would be a third of that kernel's instructions.
     signs = q.new_empty((spec.HEAD_DIM, spec.HEAD_DIM), dtype=torch.float16)
-    _write_signs[(spec.HEAD_DIM,)](signs, num_warps=1)
+    _write_signs[(spec.HEAD_DIM // 32,)](signs, num_warps=8)
     q_codes, q_scales = _to_int8(q, q_transform, signs, centre=None, gain=scale * spec.LOG2_E)
     k_codes, k_scales = _to_int8(k, k_transform, signs, centre=k_centre, gain=1.0)
     v_scales = v_centre = None
@@ -173,10 +176,11 @@ def prepare(
         v_scales = (v_centre.abs() + peak) / spec.VALUE_LIMIT + spec.TINY
         tiles = triton.cdiv(keys, spec.TILE)
         v_codes = v.new_empty((heads, tiles, spec.HEAD_DIM, spec.TILE), dtype=value_format.fp8)
+        lost = v.new_empty((tiles, heads, spec.HEAD_DIM), dtype=torch.float32)
         _transpose_values[(tiles * heads,)](
-            v, v.stride(), v_centre, v_scales, v_codes, keys, heads, value_format.interleaved, num_warps=8
+            v, v.stride(), v_centre, v_scales, v_codes, lost, keys, heads, value_format.interleaved, num_warps=8
         )
-        v = v_codes
+        v, v_centre = v_codes, torch.addcmul(v_centre, lost.sum(0), v_scales, value=1 / keys)
     return Operands(q_codes, q_scales, k_codes, k_scales, v, v_scales, v_centre, -keys % spec.TILE, value_format)
 
 

@@ -73,10 +73,12 @@ def quantize(q: Tensor, k: Tensor, v: Tensor, scale: float, value_format: ValueF
         v = v.float()
         v_centre = v.mean(0)
         v_scales = (v.abs().amax(0) + v_centre.abs()) / VALUE_LIMIT + TINY
-        if value_format.interleaved:
-            key_rows = _interleave(key_rows)
-        v = ((v[key_rows] - v_centre) * v_scales.reciprocal()).unflatten(0, (-1, TILE)).permute(2, 0, 3, 1)
-        v = v.contiguous().to(value_format.fp8)
+        v = (v - v_centre).mul_(v_scales.reciprocal())
+        rounded = v.to(value_format.fp8)
+        v_centre = v_centre + v.sub_(rounded.float()).mean(0) * v_scales
+        key_rows = _interleave(key_rows) if value_format.interleaved else key_rows
+        tiles = rounded.view(torch.uint8)[key_rows].unflatten(0, (-1, TILE))
+        v = tiles.permute(2, 0, 3, 1).contiguous().view(value_format.fp8)
     k_codes = k_codes.view(heads, -1, HEAD_DIM)
     return Operands(
         q_codes, q_scales * (scale * LOG2_E), k_codes, k_scales, v, v_scales, v_centre, -keys % TILE, value_format
