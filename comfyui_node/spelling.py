@@ -136,7 +136,8 @@ def _twin(module: nn.Module, **changes: Any) -> Any:
     """A module of the same class with the same settings and children, without its hooks and patches."""
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
-    vars(twin).update({name: value for name, value in vars(module).items() if name not in (*vars(twin), "forward")})
+    dropped = (*vars(twin), "forward", "_compiled_call_impl")
+    vars(twin).update({name: value for name, value in vars(module).items() if name not in dropped})
     for kind in ("_modules", "_parameters", "_buffers"):
         vars(twin)[kind].update(vars(module)[kind])
     for name, value in changes.items():

@@ -75,6 +75,13 @@ def test_in_bf16_it_is_as_close_to_the_float_model_as_comfy_kitchen_is(host):
     assert error(ours, exact) < 1.05 * error(theirs, exact)
 
 
+def test_codes_are_kept_under_another_compute_dtype(host, matmuls):
+    want = host.run(host.load(quantized_state()))
+    model = host.compute_in(host.load(quantized_state(), torch.bfloat16), torch.float32)
+    assert error(host.run(host.apply(model)), want) < INT8_NOISE
+    assert [codes.data_ptr() for codes, _ in matmuls] == [layer.weight._qdata.data_ptr() for layer in layers(model)]
+
+
 @pytest.mark.parametrize("form", [{"group_size": 64}, {"group_size": 1}, {"group_size": 1, "per_channel": False}])
 def test_each_int8_form_keeps_its_own_rotation_and_scales(host, form):
     model = host.load(quantized_state(**form))
@@ -150,10 +157,9 @@ def test_no_prompt_length_needs_a_new_kernel_or_graph(host):
 def test_the_triton_kernels_take_comfyuis_tensors(host, device):
     if device.type != "cpu":
         pytest.skip("these hosts run on the CPU; benchmarks/comfy_block.py checks a GPU's result")
-    model = host.load(float_state())
+    model = host.load(quantized_state(), torch.float16)  # the interpreter has no bf16
     patched = host.apply(model, exclude="blocks.1.*")
-    want = host.run(host.load(quantized_state(paths=list(PROJECTIONS)[:4])))
-    assert error(host.run(patched), want) < TIES
+    assert error(host.run(patched), host.run(model)) < INT8_NOISE
     assert "Triton" in host.text(patched)
     assert dispatch.REFERENCE not in host.text(patched)
 

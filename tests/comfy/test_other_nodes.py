@@ -115,6 +115,17 @@ def test_an_attention_override_runs(host, model, attention):
     assert "2 of 2 blocks fully fused" in text
 
 
+@pytest.mark.parametrize("attention", ["float", "int8"])
+def test_a_checkpoints_own_attention_runs(host, model, attention):
+    plain, attns = host.run(model), [block.attn for block in host.blocks(model)]
+    if not hasattr(attns[0], "comfy_attention"):
+        pytest.skip("in this version of ComfyUI a checkpoint cannot name an attention")
+    for attn in attns:
+        attn.comfy_attention.function = lambda q, k, v, *_, **__: getattr(v, "tensor", v).transpose(1, 2).flatten(2)
+    warning = "no int8 attention: the checkpoint names an attention of its own" if attention == "int8" else None
+    assert "2 of 2 blocks fully fused" in check(host, model, plain, warning, {"attention": attention})
+
+
 def test_a_block_replacement_gets_the_fused_block_which_works_in_place(host, model):
     def extrapolate(args, block):
         before = args["img"].clone()

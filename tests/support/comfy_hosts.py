@@ -88,10 +88,22 @@ def quantized_state(layer=int8_layer, paths=PROJECTIONS, base=None, **settings):
     return state
 
 
+def is_quantized(state):
+    return any(key.endswith("comfy_quant") for key in state)
+
+
 def lora(size, seed=1):
     """Rank-4 factors for every projection, whose product is `size` times as large as the weight."""
     normal = _normal(seed)
     return {path: (normal(n, 4) * size / 2, normal(4, k) / k**0.5) for path, (n, k) in PROJECTIONS.items()}
+
+
+def lora_file(factors):
+    return {
+        f"diffusion_model.{path}.lora_{name}.weight": factor
+        for path, pair in factors.items()
+        for name, factor in zip("BA", pair, strict=True)
+    }
 
 
 def load_custom_node(folder=ROOT):
@@ -136,13 +148,15 @@ class StandIn(_Host):
     def load(self, state, dtype=torch.float32):
         from comfy.model_patcher import ModelPatcher
 
-        quantized = any(key.endswith("comfy_quant") for key in state)
-        operations = self.ops.mixed_precision_ops({}, dtype) if quantized else self.ops.disable_weight_init
+        operations = self.ops.mixed_precision_ops({}, dtype) if is_quantized(state) else self.ops.disable_weight_init
         sizes = WIDTH, HEADS, 128, FFN, TIME, 1e-5, 1e-5
         network = self.h3.MiniMaxH3Model(self.h3.DiTBlock(*sizes, operations, dtype=dtype) for _ in range(BLOCKS))
         network.load_state_dict({key: value.clone() for key, value in state.items() if key.startswith("blocks.")})
-        network.dtype = dtype
-        return ModelPatcher(network.requires_grad_(False))
+        return self.compute_in(ModelPatcher(network.requires_grad_(False)), dtype)
+
+    def compute_in(self, patcher, dtype):
+        patcher.model.diffusion_model.dtype = dtype
+        return patcher
 
     def with_lora(self, patcher, factors):
         clone = patcher.clone()
@@ -168,6 +182,7 @@ class ComfyUI(_Host):
     """In this process, on the CPU, without a server."""
 
     def __init__(self, checkout):
+        self.checkout = checkout
         sys.path.insert(0, str(checkout))
         importlib.import_module("comfy.cli_args").args.cpu = True
         super().__init__()
@@ -175,20 +190,21 @@ class ComfyUI(_Host):
     def load(self, state, dtype=torch.float32):
         import comfy.sd
 
+        options = {"dtype": dtype}
+        if is_quantized(state):  # on a CPU, ComfyUI would choose fp32 for these layers
+            options["custom_operations"] = self.ops.mixed_precision_ops({}, dtype)
         with torch.inference_mode():
-            patcher = comfy.sd.load_diffusion_model_state_dict(
-                {k: v.clone() for k, v in state.items()}, {"dtype": dtype}
-            )
-            patcher.model.manual_cast_dtype = dtype
+            patcher = comfy.sd.load_diffusion_model_state_dict({k: v.clone() for k, v in state.items()}, options)
+        return self.compute_in(patcher, dtype)
+
+    def compute_in(self, patcher, dtype):
+        patcher.model.manual_cast_dtype = dtype
         return patcher
 
     def with_lora(self, patcher, factors):
         import comfy.sd
 
-        state = {}
-        for path, (up, down) in factors.items():
-            state |= {f"diffusion_model.{path}.lora_B.weight": up, f"diffusion_model.{path}.lora_A.weight": down}
-        return comfy.sd.load_lora_for_models(patcher, None, state, 1.0, 0.0)[0]
+        return comfy.sd.load_lora_for_models(patcher, None, lora_file(factors), 1.0, 0.0)[0]
 
     def wrappers(self, patcher):
         return patcher.get_all_wrappers("apply_model")

@@ -11,9 +11,10 @@ def _sdpa(q, k, v, heads, **_):
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def optimized_attention(*args, transformer_options, **kwargs):
-    override = transformer_options.get("optimized_attention_override")
-    return _sdpa(*args, **kwargs) if override is None else override(_sdpa, *args, **kwargs)
+def optimized_attention(*args, transformer_options, preferred_attention=None, **kwargs):
+    if override := transformer_options.get("optimized_attention_override"):
+        return override(_sdpa, *args, **kwargs)
+    return (getattr(preferred_attention, "function", None) or _sdpa)(*args, **kwargs)
 
 
 def _mod_scale_shift(normed, shifts, scales, segments):
@@ -34,6 +35,7 @@ class Attention(nn.Module):
     def __init__(self, width, heads, head_dim, eps, operations, **place):
         super().__init__()
         self.heads, self.head_dim = heads, head_dim
+        self.comfy_attention = nn.Module()  # a checkpoint may give it a `function`
         self.qkv_proj = operations.Linear(width, 3 * heads * head_dim, False, **place)
         self.out_proj = operations.Linear(heads * head_dim, width, False, **place)
         self.q_norm, self.k_norm = (operations.RMSNorm(head_dim, eps, **place) for _ in "qk")
@@ -44,7 +46,9 @@ class Attention(nn.Module):
         comfy_kitchen.rms_rope_split_half_(q, k, rope_freqs, *gains, self.q_norm.eps, 2 * rope_freqs.shape[3])
         heads = (part.transpose(1, 2) for part in (q, k, v))
         settings = {"mask": None, "skip_reshape": True, "transformer_options": transformer_options}
-        return self.out_proj(optimized_attention(*heads, self.heads, **settings)[0])
+        return self.out_proj(
+            optimized_attention(*heads, self.heads, preferred_attention=self.comfy_attention, **settings)[0]
+        )
 
 
 class MLP(nn.Module):
