@@ -142,7 +142,7 @@ class QuantizedWeight:
 
     def _shares(self, other: "QuantizedWeight", names: Sequence[str]) -> bool:
         return all(
-            ours is theirs or (ours is not None and theirs is not None and torch.equal(ours, theirs))
+            ours is theirs or (ours is not None and theirs is not None and torch.equal(ours, theirs.to(ours.device)))
             for ours, theirs in ((getattr(self, name), getattr(other, name)) for name in names)
         )
 

@@ -196,14 +196,16 @@ def _quantize(
     tl.store(target + 3 * Q, encode(y3 * inverse, ENCODING, CLAMP), m3)
 
 
-def _tiling(width: int, group_size: int, tensor_cores: bool) -> dict[str, int]:
+def _tiling(width: int, group_size: int, tensor_cores: bool, gathers: bool = False) -> dict[str, int]:
+    """With `gathers`, every value has addresses of its own in registers, so a thread takes fewer."""
     dot = tensor_cores and 1 < group_size <= 256
     span = max(group_size, 256)
     spans = triton.cdiv(width, span)
     # Slots come in powers of two, so rows share a tile: three of width 5376 fill 63 of 64, where one fills 21 of 32.
-    rows = max(1, min(4, 64 // spans)) if dot else 1
+    rows = max(1, min(4, 64 // spans)) if dot and not gathers else 1
     slots = max(triton.next_power_of_2(rows * spans), 16 if dot else 1)
-    warps = min(16, max(4, slots * span // (4096 if dot else 2048)))  # 128 or 64 values for each thread
+    values_per_thread = 32 if gathers else 128 if dot else 64
+    warps = min(16, max(4, slots * span // (32 * values_per_thread)))
     return {"K": width, "GROUP": group_size, "ROWS": rows, "SLOTS": slots, "DOT": dot, "num_warps": warps}
 
 
@@ -262,9 +264,7 @@ def requantize(
     out = torch.empty(row_count, width, dtype=torch.int8, device=codes.device)
     steps = torch.empty(row_count, 1, dtype=torch.float32, device=codes.device)
     tensors = codes.view(torch.uint8), scale_operand(packing.group_scales), packing.zeros, packing.column_groups
-    tiling = _tiling(width, group_size, tensor_cores)
-    if packing.column_groups is not None:  # a scale and a zero for every value would spill
-        tiling["num_warps"] = min(16, 2 * tiling["num_warps"])
+    tiling = _tiling(width, group_size, tensor_cores, gathers=packing.column_groups is not None)
     _quantize[(triton.cdiv(row_count, tiling["ROWS"]),)](
         x=None,
         x_stride=None,

@@ -4,11 +4,11 @@ import json
 import sys
 
 import torch
-from support.offline import TARGETS, compile_only, resources
 
 from convrot_compile.kernels import expand, matmul_fp8, quantize
 from convrot_compile.kernels.reference import FP8
 from convrot_compile.ops import trials
+from support.offline import TARGETS, compile_only, resources
 
 BF16, CPU = torch.bfloat16, torch.device("cpu")
 CODEBOOK, ZEROS, ACT_ORDER = (True, False, False), (False, True, False), (False, True, True)

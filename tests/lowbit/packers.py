@@ -65,6 +65,7 @@ def gptq(codes, scales, zeros, module="qlinear_torch_zp"):
     """Version 1, which stores each zero less one."""
     linear, group = _linear(codes, scales, zeros)
     packed = _auto_round(f"auto_round_extension.torch.{module}").QuantLinear(4, group, *codes.shape[::-1], False)
+    packed.device = "cpu"  # which version 2's packer reads, and only its exporter sets
     packed.pack(linear, scales.float(), zeros.float(), None, "cpu")
     return {name: getattr(packed, name).contiguous() for name in ("qweight", "qzeros", "scales")}
 

@@ -4,9 +4,6 @@ import json
 
 import pytest
 import torch
-from lowbit import packers
-from support import oracle
-from support.processes import run_python
 
 from convrot_compile.kernels import reference
 from convrot_compile.kernels.operands import Epilogue, GatedResidual, LowRank, Packing, Smoothing, Weight
@@ -14,6 +11,9 @@ from convrot_compile.kernels.reference import FP8
 from convrot_compile.messages import ConvRotWarning
 from convrot_compile.ops import dispatch, launch, trials
 from convrot_compile.weight import int4_weight
+from lowbit import packers
+from support import oracle
+from support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # numpy's, in the interpreter
 

@@ -5,8 +5,6 @@ import re
 
 import pytest
 import torch
-from lowbit import packers
-from support import models, oracle
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
@@ -15,6 +13,8 @@ from convrot_compile.layer import QuantizedLinear, install
 from convrot_compile.messages import ConvRotWarning
 from convrot_compile.ops import dispatch
 from convrot_compile.weight import int4_weight
+from lowbit import packers
+from support import models, oracle
 
 
 def layers(model):
@@ -118,6 +118,17 @@ def test_every_fusion_is_kept(graphs, packing, compute):
     assert oracle.error(got, want) < 2e-3
 
 
+def test_a_lora_on_packed_fp8_layers_is_fused(graphs):
+    peft = pytest.importorskip("peft")
+    block, inputs = pack(models.diffusers_block(), "w4a8", "fp8"), models.diffusers_block_inputs()
+    without = block(*inputs)
+    config = peft.LoraConfig(r=4, target_modules=list(models.DIFFUSERS_LAYERS), init_lora_weights=False)
+    peft.inject_adapter_in_model(config, block).requires_grad_(False)
+    want, got = block(*inputs), torch.compile(block, backend="convrot")(*inputs)
+    assert oracle.error(got, want) < 0.01 < 0.2 < oracle.error(without, want)
+    assert [named["lora_up"] is not None for op, named in graphs.last.ops if op in ("qkv", "matmul")] == [True] * 4
+
+
 def test_the_backend_packs_and_one_graph_serves_all_blocks(graphs):
     model, inputs = models.diffusers_model(layers=3), models.diffusers_inputs()
     want = model(**inputs)[0]
@@ -182,13 +193,18 @@ def test_under_inductor_one_expanded_weight_lives_at_a_time(graphs):
 
 
 def test_layers_on_the_kernels_agree_with_the_reference(request):
-    model, x = nn.Sequential(*pack(stack(), "w4a8", "fp8"), *pack(stack(), "int4", "fp8")), torch.randn(5, 256).half()
-    want = model(x)
+    halves = nn.Sequential(nn.Linear(256, 16, bias=False)), nn.Sequential(nn.Linear(256, 16))
+    model = [
+        pack(half.requires_grad_(False), packing, "fp8") for half, packing in zip(halves, ("w4a8", "int4"), strict=True)
+    ]
+    x = torch.randn(5, 256).half()
+    wanted = [half(x) for half in model]
     dispatch.choices.clear()
     device = request.getfixturevalue("device")
     if device.type == "cuda" and (dispatch.capability(device) or (0, 0)) < (8, 9):
         pytest.skip("needs a GPU with e4m3")
-    assert oracle.error(model.to(device)(x.to(device)), want) < 0.02
+    for half, want in zip(model, wanted, strict=True):
+        assert oracle.error(half.to(device)(x.to(device)), want) < 0.02
     kernels = {op: choice.kernel.name for (op, _, _), choice in dispatch.choices.items()}
     assert kernels.pop("matmul").startswith("torch's scaled matmul")
     assert kernels == dict.fromkeys(["expand", "requantize", "quantize"], "Triton")

@@ -6,12 +6,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lowbit import packers
-from support import oracle
 
 from convrot_compile.grid import GROUP, Grid
 from convrot_compile.kernels import bitfields
 from convrot_compile.weight import cat_rows, int4_weight, packed_weight, quantize_weight, with_bits
+from lowbit import packers
+from support import oracle
 
 BITS = pytest.mark.parametrize("bits", [4, 6])
 
