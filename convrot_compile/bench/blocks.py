@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from ..calibration.api import calibrate
+from ..calibration import calibrate
 from ..options import FUSIONS
 from ..reporting import report
 from . import contenders, kitchen, measure, oracle, workloads

@@ -15,7 +15,6 @@ from . import measure
 from .results import AO_FP8, AO_INT8, EAGER, INDUCTOR, OURS
 from .setting import Setting
 
-FLOAT_BACKEND = "inductor"
 Runner = Callable[..., Tensor]
 
 
@@ -62,7 +61,7 @@ def ours(name: str = OURS, **options: Any) -> Contender:
 
 
 def _compiled(module: nn.Module) -> Runner:
-    return torch.compile(module, backend=FLOAT_BACKEND, dynamic=False)
+    return torch.compile(module, dynamic=False)
 
 
 def _torchao(module: nn.Module, fp8: bool) -> Runner:
@@ -79,6 +78,6 @@ def _torchao(module: nn.Module, fp8: bool) -> Runner:
 
 
 eager = Contender(EAGER, lambda module: module)
-inductor = Contender(INDUCTOR, _compiled)
+inductor = Contender(INDUCTOR, lambda module: _compiled(module))
 torchao_int8 = Contender(AO_INT8, lambda module: _torchao(module, fp8=False))
 torchao_fp8 = Contender(AO_FP8, lambda module: _torchao(module, fp8=True))

@@ -1,4 +1,5 @@
 import argparse
+import gc
 import json
 import types
 from unittest import mock
@@ -35,13 +36,13 @@ def cuda_runtime(monkeypatch):
 
 @pytest.fixture
 def command(graphs, monkeypatch, capsys):
-    """Runs `convrot bench` with no compiler behind Dynamo and no new process. Gives the status and both streams."""
+    """Runs `convrot bench` without Inductor and without new processes. Gives the status and both streams."""
     graphs.compiler = lambda module, inputs, options: module.forward
-    monkeypatch.setattr(contenders, "FLOAT_BACKEND", "eager")
+    monkeypatch.setattr(contenders, "_compiled", lambda module: module)
 
     def in_this_process(job, cache):
         torch.compiler.reset()
-        job = job | {"backend": "eager"} if job["backend"] == "inductor" else job
+        job = job | {"backend": None} if job["backend"] == "inductor" else job
         return json.loads(json.dumps(worker.work(**json.loads(json.dumps(job)))))
 
     monkeypatch.setattr(models, "in_new_process", in_this_process)
@@ -52,4 +53,6 @@ def command(graphs, monkeypatch, capsys):
         status = bench.run(parser.parse_args(argv))
         return status, *capsys.readouterr()
 
-    return run
+    gc.freeze()  # each compilation scans every live object twice, and most of them are the libraries'
+    yield run
+    gc.unfreeze()

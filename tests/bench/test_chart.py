@@ -3,6 +3,7 @@ import runpy
 import xml.etree.ElementTree as ElementTree
 
 import pytest
+
 from support.processes import ROOT
 
 PROTOTYPE = ROOT / "benchmarks" / "prototype.json"

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+
 from support.processes import run_python
 
 

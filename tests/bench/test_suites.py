@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from convrot_compile import torch_internals
-from convrot_compile.bench import contenders, models, targets, workloads
+from convrot_compile.bench import blocks, contenders, models, targets, workloads
 from convrot_compile.bench.results import Row
 from convrot_compile.bench.setting import LONG, MEDIUM, SHORT
 
@@ -61,14 +61,10 @@ def test_block(suite, graphs):
     assert rows["convrot"].figures["activations_gib"] == 2
 
 
-def test_each_pass_is_switched_off(suite, graphs):
-    rows = suite("passes")
-    whole, *others = (
-        [(name, [k for k, v in args.items() if v is not None]) for name, args in graph.ops]
-        for graph in graphs.rewritten
-    )
-    assert len(others) == len(rows) - 1 >= 6
-    assert whole not in others
+def test_passes_are_switched_off_in_turn(suite, graphs, monkeypatch):
+    monkeypatch.setattr(blocks, "FUSIONS", ("lora", "qkv", "mlp"))
+    assert list(suite("passes")) == ["convrot", "convrot without qkv", "convrot without mlp"]
+    assert [{"qkv", "mlp"} - set(graph.ours) for graph in graphs.rewritten] == [set(), {"qkv"}, {"mlp"}]
 
 
 def test_long_clip(suite):
@@ -113,7 +109,7 @@ def test_calibration(suite):
 
 
 def test_model(suite, monkeypatch):
-    monkeypatch.setattr(torch_internals, "graphs_compiled_afresh", iter([2, 2, 0]).__next__)
+    monkeypatch.setattr(torch_internals, "graphs_compiled_afresh", iter([2, 0]).__next__)
     rows = suite("model")
     eager, ours, again = (rows[name].figures for name in ("bf16 eager", "convrot", "convrot, second process"))
     assert ours["weights_gib"] < eager["weights_gib"]
