@@ -15,7 +15,7 @@ from torch import nn
 
 from .. import messages, torch_internals
 from ..layer import QuantizedLinear
-from . import hooks, lora_fit, offloading, peft
+from . import hooks, lora_fit, offloading, parallel, peft
 
 _MODULE, _CLASS = "diffusers.models.transformers.transformer_minimax_h3", "MiniMaxH3Transformer3DModel"
 _PIPELINE_METHODS = (
@@ -44,6 +44,7 @@ def patch() -> None:
         return
     _expose_forward_signature(model_class)
     hooks.leave_uncompiled()
+    parallel.replace_attention(sys.modules[_MODULE])
     for name, around in _MODEL_METHODS.items():
         _wrap(model_class, name, around)
     _wrap(loader_class, "load_lora_weights", _load_lora_weights)
@@ -154,9 +155,8 @@ def _remove_adapters(original: _Method, model: Any, *args: Any, **kwargs: Any) -
 
 
 def _fuse_lora(original: _Method, model: Any, *args: Any, **kwargs: Any) -> Any:
-    peft.require_mergeable(
-        model, inspect.signature(original).bind(model, *args, **kwargs).arguments.get("adapter_names")
-    )
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    peft.require_mergeable(model, call.arguments.get("adapter_names"))
     return original(model, *args, **kwargs)
 
 
@@ -173,7 +173,7 @@ def _enable_cache(original: _Method, model: Any, *args: Any, **kwargs: Any) -> N
         hooks.compile_around_caches(model)
 
 
-def _enable_parallelism(original: _Method, model: Any, *, config: Any, **kwargs: Any) -> Any:
+def _enable_parallelism(original: _Method, model: Any, *, config: Any, **kwargs: Any) -> None:
     if hasattr(getattr(config, "tensor_parallel_config", config), "tp_degree") and _is_quantized(model):
         raise ValueError(
             "tensor parallelism cannot shard quantized layers: their columns are rotated in groups, which a shard "
@@ -181,7 +181,8 @@ def _enable_parallelism(original: _Method, model: Any, *, config: Any, **kwargs:
             "rule. Nothing was changed. Use context parallelism: ContextParallelConfig(ulysses_degree=n, "
             "ulysses_anything=True)."
         )
-    return original(model, config=config, **kwargs)
+    original(model, config=config, **kwargs)
+    parallel.make_traceable(model)
 
 
 _MODEL_METHODS: dict[str, _Method] = {

@@ -9,11 +9,9 @@ from convrot_compile import checkpoint
 from support.checkpoints import FULL, kitchen_quantize, native_state, write
 from support.models import DIFFUSERS_LAYERS
 
-WAYS = ("blocks", "in_place", "wrapper")
-
 
 def compiled(model, way="blocks", **keywords):
-    """What the user then calls, or gives to the pipeline."""
+    """Compile by "blocks", "in_place" or with a "wrapper". The result is what the user then calls."""
     if way == "wrapper":
         return torch.compile(model, backend="convrot", **keywords)
     (model.compile_repeated_blocks if way == "blocks" else model.compile)(backend="convrot", **keywords)

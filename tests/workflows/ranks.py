@@ -1,6 +1,7 @@
 """One of two CPU ranks under torchrun. It writes what it measured to <folder>/<rank>.json."""
 
 import copy
+import gc
 import json
 import sys
 import warnings
@@ -15,7 +16,7 @@ import convrot_compile
 from convrot_compile import backend
 from support.models import diffusers_inputs, diffusers_model
 from support.oracle import error
-from workflows.helpers import block_paths, compiled, eager_twin, make_lora, pipeline, run
+from workflows.helpers import block_paths, compiled, make_lora, pipeline, run
 
 graphs = []
 
@@ -27,22 +28,24 @@ def run_as_it_is(module, inputs, options):
 
 def context_parallel(parallel_first):
     torch.compiler.reset()
-    model, inputs = diffusers_model(layers=3), diffusers_inputs()
+    model, inputs = diffusers_model(layers=2), diffusers_inputs()
     assert len(inputs["token_tags"]) % 2 == 1
-    if parallel_first:
+    if not parallel_first:
         pipeline(model).load_lora_weights(make_lora(model, block_paths(model)))
-    single = run(eager_twin(model), inputs)
+    # The first scenario enables parallelism before convrot has seen any model, and so before its patches.
+    twin = copy.deepcopy(model)
     if not parallel_first:
         run(compiled(model), inputs)
     model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2, ulysses_anything=True))
     graphs.clear()
+    single = run(convrot_compile.quantize_(twin), inputs)
     called = compiled(model, "wrapper") if parallel_first else model
     errors, compilations = [], []
     for _ in range(3):
         errors.append(error(run(called, inputs), single))
         compilations.append(len(graphs))
-    ours = sorted({target for graph in graphs for target in graph if target.startswith("convrot.")})
-    return {"errors": errors, "compilations": compilations, "ops": ours}
+    ours = [[target for target in graph if target.startswith("convrot.")] for graph in graphs]
+    return {"errors": errors, "compilations": compilations, "ops": max(ours, key=len)}
 
 
 def tensor_parallel_last():
@@ -67,7 +70,15 @@ def tensor_parallel_first():
     return {"warnings": ours, "error": error(result, single), "report": str(convrot_compile.report(model))}
 
 
+def all_gather_of_any_sizes(parts, tensor, group):
+    """As NCCL does it. gloo's own takes only equal sizes."""
+    parts[dist.get_rank(group)].copy_(tensor)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group_src=rank, group=group)
+
+
 def main(folder):
+    dist.all_gather = all_gather_of_any_sizes
     # diffusers expects an accelerator; nothing else about its parallelism needs one.
     torch.accelerator.device_count = lambda: 1
     torch._C._get_accelerator = lambda *args: torch.device("cpu")
@@ -76,6 +87,7 @@ def main(folder):
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     dist.init_process_group("gloo")
     torch.manual_seed(0)
+    gc.freeze()  # the backend searches all other objects for the model
     with torch.no_grad():
         results = {
             "context first": context_parallel(True),

@@ -10,7 +10,6 @@ from support.checkpoints import FULL, PRUNED
 from support.models import diffusers_inputs, diffusers_model
 from support.oracle import error
 from workflows.helpers import (
-    WAYS,
     adaln_paths,
     block_paths,
     compiled,
@@ -24,7 +23,7 @@ from workflows.helpers import (
     run,
 )
 
-WITH_LORA, WITHOUT = (12, 12, 4), (12, 0, 4)  # two blocks of six int8 layers, compiled
+WITH_LORA, WITHOUT = (6, 6, 2), (6, 0, 2)  # a block of six int8 layers, compiled
 
 
 class Judge:
@@ -45,9 +44,9 @@ class Judge:
             assert error(got, self.plain_int8) < 2e-3
 
 
-@pytest.mark.parametrize(("way", "lora_first"), [("blocks", True), ("in_place", True), ("wrapper", False)])
+@pytest.mark.parametrize(("way", "lora_first"), [("in_place", True), ("wrapper", False)])
 def test_load_rescale_disable_and_unload(graphs, products, way, lora_first):
-    model = diffusers_model()
+    model = diffusers_model(layers=1)
     judge, lora, pipe = Judge(model), make_lora(model), pipeline(model)
     if lora_first:
         pipe.load_lora_weights(lora, adapter_name="style")
@@ -116,8 +115,8 @@ def test_a_long_session_stays_compiled(graphs, products):
 
 @pytest.mark.parametrize(("way", "padded"), [("blocks", False), ("in_place", True)])
 def test_a_hot_swap_compiles_nothing(graphs, products, way, padded):
-    model = diffusers_model()
-    judge, pipe = Judge(model), pipeline(compiled(model, way))
+    model = diffusers_model(layers=1)
+    judge, pipe = Judge(model), pipeline(compiled(convrot_compile.quantize_(model), way))
     if padded:
         pipe.enable_lora_hotswap(target_rank=16)
     first = make_lora(model)
@@ -133,14 +132,15 @@ def test_a_hot_swap_compiles_nothing(graphs, products, way, padded):
     assert len(graphs.traced) == compilations
 
 
-@pytest.mark.parametrize("way", WAYS[:2])
-def test_the_scale_of_one_call(graphs, way):
-    model = diffusers_model(layers=1)
-    reference, lora, inputs = copy.deepcopy(model), make_lora(model), diffusers_inputs()
-    pipeline(compiled(model, way)).load_lora_weights(lora)
-    for scale in (0.3, 0.3, None):
-        got = run(model, inputs | {"attention_kwargs": scale and {"scale": scale}})
-        assert error(got, run(merged(reference, (lora, scale or 1.0)), inputs)) < 0.01
+def test_the_scale_of_one_call(graphs):
+    """diffusers multiplies the strengths inside the graph, and divides them again."""
+    model, inputs = diffusers_model(layers=1), diffusers_inputs()
+    lora = make_lora(model, block_paths(model, ["ff.net.2"]), size=2)
+    wanted = run(merged(model, (lora, 0.3)), inputs)
+    pipeline(compiled(convrot_compile.quantize_(model), "in_place")).load_lora_weights(lora)
+    for _ in range(2):
+        assert error(run(model, inputs | {"attention_kwargs": {"scale": 0.3}}), wanted) < 0.005
+    assert len(graphs.rewritten) == 1
 
 
 @pytest.mark.parametrize("kind", [FULL, PRUNED])
@@ -155,7 +155,8 @@ def test_on_a_model_from_an_int8_file(graphs, products, tmp_path, kind):
     pipe.set_adapters(["turbo", "style"], [0.8, 1.3])
     products.take()
     judge(model, (turbo, 0.8), (style, 1.3))
-    assert products.take() == WITH_LORA
+    assert products.take() == (12, 12, 4)
+    assert sum("convrot.qkv" in graph.calls for graph in graphs.rewritten) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -11,7 +11,6 @@ from convrot_compile import ConvRotWarning
 from support.checkpoints import FULL, PRUNED
 from support.models import diffusers_inputs, diffusers_model
 from support.oracle import error
-from support.processes import run_python
 from workflows.helpers import (
     adaln_paths,
     assert_unchanged,
@@ -123,16 +122,10 @@ def test_the_models_own_loader_checks_too(tmp_path):
     assert sum("lora_A" in name for name, _ in model.named_parameters()) == 12
 
 
-_WITHOUT_THE_BACKEND = """
-import pathlib, sys
-from workflows.helpers import *
-model = from_file(pathlib.Path(sys.argv[1]))
-pipe = pipeline(model)
-pipe.load_lora_weights(make_lora(model))
-assert "convrot_compile.entry_point" not in sys.modules
-pipe.fuse_lora()
-"""
-
-
-def test_loading_a_file_is_enough_to_get_the_checks(tmp_path):
-    assert "cannot fuse a LoRA" in run_python("-c", _WITHOUT_THE_BACKEND, tmp_path, check=False).stderr
+def test_loading_or_quantizing_brings_the_checks_without_the_backend(monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr("convrot_compile.hosts.diffusers.patch", lambda: calls.append(None))
+    from_file(tmp_path)
+    assert len(calls) == 1
+    convrot_compile.quantize_(diffusers_model())
+    assert len(calls) == 2

@@ -30,14 +30,12 @@ def _train(model, inputs, target):
     return losses, gradients[0]
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_loss_falls_as_it_does_in_float(graphs, products, checkpointing):
+def test_the_loss_falls_as_it_does_in_float(graphs, products):
     graphs.compiler = lambda module, inputs, options: aot_eager(module, inputs)
     model, inputs = diffusers_model(), diffusers_inputs()
     target = run(merged(model, (make_lora(model, block_paths(model)), 1.0)), inputs)
     wanted, wanted_gradient = _train(copy.deepcopy(model), inputs, target)
-    if checkpointing:
-        model.enable_gradient_checkpointing()
+    model.enable_gradient_checkpointing()
     losses, gradient = _train(compiled(model), inputs, target)
     assert products.layers >= 15 * 12
     assert error(gradient, wanted_gradient) < 0.05

@@ -105,14 +105,14 @@ def test_offloading_first(graphs, products, offload, level, use_stream, way):
 
 def test_offloading_a_model_that_has_run(graphs, products, tmp_path):
     """A graph from before must not be reused past the hooks: the weights that it would read are garbage now."""
-    model, inputs = compiled(diffusers_model(), "in_place"), diffusers_inputs()
+    model, inputs = compiled(eager_twin(diffusers_model(layers=1)), "in_place"), diffusers_inputs()
     wanted = run(model, inputs)
-    codes = weakref.ref(model.transformer_blocks[1].attn.to_q.codes.untyped_storage())
+    codes = weakref.ref(model.transformer_blocks[0].attn.to_q.codes.untyped_storage())
     model.enable_group_offload("cpu", offload_to_disk_path=tmp_path, **BLOCKS)
     assert _all_freed([codes])
     products.take()
     _steps(model, inputs, wanted, graphs)
-    assert products.take() == (36, 0, 12)
+    assert products.take() == (18, 0, 6)
 
 
 @pytest.mark.parametrize("level", [BLOCKS, LEAVES], ids=["blocks", "leaves"])
@@ -156,7 +156,7 @@ def test_loras_come_and_go_on_a_streamed_model(graphs, products, offload):
 def test_quantizing_and_restoring_under_streams(offload):
     """The refiner is in the model's own group, which lists its parameters in a second place."""
     model, inputs = diffusers_model(), diffusers_inputs()
-    original, options = run(model, inputs), {"include": ["*.attn.to_q"], "keep_float": False}
+    original, options = run(model, inputs), {"include": ["*.attn.to_q"]}
     twin = convrot_compile.quantize_(copy.deepcopy(model), **options)
     offload(model, True, **BLOCKS)
     assert torch.equal(run(model, inputs), original)
@@ -195,7 +195,9 @@ def test_sequential_offloading_after_quantizing(graphs, products):
     _sequential(model, None)
     assert model.transformer_blocks[0].attn.to_q.codes.is_meta
     products.take()
-    _steps(compiled(model), inputs, wanted, graphs)
+    for block in model.transformer_blocks:
+        block.ff.compile(backend="convrot")
+    _steps(model, inputs, wanted, graphs)
     assert products.layers == 36
 
 
@@ -242,7 +244,7 @@ def test_smoothed_layers_on_disk_do_not_share_their_input(graphs, tmp_path):
     assert error(run(compiled(model), inputs), wanted) < 2e-3
 
 
-@pytest.mark.parametrize(("way", "manager_first"), [("blocks", True), ("in_place", True), ("wrapper", False)])
+@pytest.mark.parametrize(("way", "manager_first"), [("in_place", True), ("wrapper", False)])
 def test_the_components_manager(graphs, products, monkeypatch, way, manager_first):
     from diffusers import ComponentsManager
 

@@ -32,7 +32,7 @@ def test_two_ranks(ranks):
         for order in ("context first", "context last"):
             assert max(rank[order]["errors"]) < 2e-3
             assert len(set(rank[order]["compilations"])) == 1
-            assert "convrot.qkv.default" in rank[order]["ops"]
+            assert {"convrot.qkv.default", "convrot.parallel_attention.default"} <= set(rank[order]["ops"])
         # Sharded weights stay float, with a warning; quantized ones are not sharded.
         (warning,) = rank["tensor first"]["warnings"]
         assert "6 layers are left as they are" in warning
