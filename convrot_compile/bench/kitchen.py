@@ -64,7 +64,7 @@ def _block(module: Any) -> Runner:
             norms = attn.norm_q.weight, attn.norm_k.weight
             turned = rope[0].shape[-1]
             comfy_kitchen.rms_rope_split_half_(q, k, rotations(*rope), *norms, epsilon=attn.norm_q.eps, rot_dim=turned)
-            mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)))
+            mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
             return mixed.transpose(1, 2).reshape(len(fused), -1)
 
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = module.adaln_proj(temb)

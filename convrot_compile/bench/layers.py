@@ -66,7 +66,7 @@ def _attention_alone(setting: Setting, rows: int) -> Iterator[Row]:
     want = oracle.attention(q[0, index], k[0], v[0])
 
     def pytorchs() -> Tensor:
-        return F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v))).transpose(1, 2)
+        return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
     def cudnn() -> Tensor:
         if not setting.on_gpu or torch.version.hip:
