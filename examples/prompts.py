@@ -48,7 +48,7 @@ def encode(args: argparse.Namespace, prompt: str, keyframes: dict[str, Image.Ima
         ["before_encode", "text_encoder"],
         "fl2va" if keyframes else "t2va",
         processor=StillsProcessor.from_pretrained(args.model, subfolder="processor"),
-        text_encoder=convrot_compile.load_text_encoder(args.model, common.DEVICE, offload=True),
+        text_encoder=convrot_compile.load_text_encoder(args.model, common.DEVICE, dtype=common.DTYPE, offload=True),
     )
     canvas = {"height": args.height, "width": args.width} if keyframes else {}
     return {name: tensor.cpu() for name, tensor in pipe(prompt=prompt, **keyframes, **canvas, output=TENSORS).items()}

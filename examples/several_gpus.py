@@ -9,7 +9,6 @@ The result is that of one GPU. Each card needs 47 GB for the weights, or 21 GB w
 import argparse
 import datetime
 import os
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -29,6 +28,8 @@ def main() -> None:
     on_gpus = common.DEVICE.type == "cuda"
     if on_gpus:
         torch.cuda.set_device(common.DEVICE)
+    else:
+        allow_cpu_ranks()
     # The others wait while the first rank encodes the prompt, which may begin with a download of 67 GB.
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "cpu:gloo", timeout=datetime.timedelta(hours=12))
     leader = dist.get_rank() == 0
@@ -58,9 +59,7 @@ def denoise(args: argparse.Namespace, prompt: dict[str, torch.Tensor], leader: b
     mesh = dist.init_device_mesh(common.DEVICE.type, (1, ranks), mesh_dim_names=("ring", "ulysses"))
     # The prompt adds its own length to the rows, so they rarely divide by the ranks: hence `ulysses_anything`.
     config = ContextParallelConfig(ulysses_degree=ranks, ulysses_anything=True, mesh=mesh)
-    # diffusers divides by the number of GPUs, which is zero for a trial on CPU ranks.
-    with mock.patch("torch.accelerator.device_count", return_value=max(1, torch.cuda.device_count())):
-        transformer.enable_parallelism(config=config)
+    transformer.enable_parallelism(config=config)
     transformer.compile_repeated_blocks(backend="convrot")
 
     with common.timing(transformer) as seconds:
@@ -69,6 +68,18 @@ def denoise(args: argparse.Namespace, prompt: dict[str, torch.Tensor], leader: b
         print(convrot_compile.report(transformer))
         print(f"{common.time_per_step(seconds)} on {ranks} ranks")
     return latents
+
+
+def allow_cpu_ranks() -> None:
+    """For a trial without GPUs. diffusers divides by their number, and gathers unequal parts, which gloo cannot."""
+
+    def all_gather(parts: list[torch.Tensor], mine: torch.Tensor, group: dist.ProcessGroup | None = None) -> None:
+        parts[dist.get_rank(group)].copy_(mine)
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, group=group, group_src=rank)
+
+    torch.accelerator.device_count = lambda: 1
+    dist.all_gather = all_gather
 
 
 if __name__ == "__main__":
