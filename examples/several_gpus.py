@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 examples/several_gpus.py       # tiny random weights: runs anywhere, makes noise
     torchrun --nproc-per-node 4 examples/several_gpus.py --model MiniMaxAI/MiniMax-H3 --prompt "..."
 
-The result is that of one GPU. Each card needs 47 GB for the weights, or 21 GB with a pruned --transformer.
+The result is that of one GPU, up to rounding. Each card holds 47 GB of weights, or 21 GB with a pruned --transformer.
 """
 
 import argparse

@@ -6,6 +6,7 @@ import types
 import av
 import pytest
 import torch
+
 from support.processes import ROOT
 
 EXAMPLES = ROOT / "examples"

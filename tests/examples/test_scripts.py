@@ -4,14 +4,15 @@ import re
 import shutil
 import socket
 import sys
+import types
 import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.processes import run_python
 
 import convrot_compile
+from support.processes import run_python
 
 QUANTIZED = re.compile(r"^12 of \d+ Linear layers are quantized", re.MULTILINE)  # 2 blocks of 6
 
@@ -136,6 +137,7 @@ def test_compare(run, stock, read_video):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_ranks_give_the_video_of_one(run, shared, tmp_path, graphs, monkeypatch):
+    """In fp32: rounding to bf16 would hide a small fault."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -149,7 +151,9 @@ def test_two_ranks_give_the_video_of_one(run, shared, tmp_path, graphs, monkeypa
     assert (tmp_path / "two.mp4").exists()
 
     monkeypatch.setattr(shared.common, "DEVICE", torch.device("cpu"))
+    monkeypatch.setattr(shared.common, "DTYPE", torch.float32)
     graphs.compiler = lambda module, inputs, options: module.forward
-    one, two = run("generate.py", *arguments), load_file(tmp_path / "two.safetensors")
-    torch.testing.assert_close(two["frames"], one.frames)
-    torch.testing.assert_close(two["audio"], one.audio)
+    one, two = run("generate.py", *arguments), types.SimpleNamespace(**load_file(tmp_path / "two.safetensors"))
+    # Two ranks sum in another order, and a last bit that moves one code moves more in each later layer: changing
+    # proj_in by 2e-7 moves this video by 0.0024. The bound is below 0.012, which is int8's own distance from float.
+    assert distance(two, one) < 0.01

@@ -1,9 +1,10 @@
-"""Runs an example with its rewritten graphs in eager mode, and keeps its video uncompressed beside the file."""
+"""Runs an example in fp32 with its rewritten graphs eager, and keeps its video uncompressed beside the file."""
 
 import runpy
 import sys
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
 from convrot_compile import backend
@@ -18,5 +19,5 @@ if __name__ == "__main__":
         write_video(frames, audio, sampling_rate, path)
 
     backend.hand_over = lambda graph, inputs, options: graph.forward
-    common.write_video = write_both
+    common.write_video, common.DTYPE = write_both, torch.float32
     runpy.run_path(sys.argv[0], run_name="__main__")
