@@ -122,6 +122,7 @@ def test_a_block_keeps_its_epilogues(graphs, dynamic):
     assert graphs.last.counts["linear"] == 1 + 5  # adaLN and the down-projections
 
 
+@pytest.mark.gpu  # half a minute in Triton's interpreter, where the kernels' own tests cover this epilogue
 def test_the_kernels_compute_the_branch(graphs, device):
     block, inputs = _adapted_block().to(device), diffusers_block_inputs(rows=19, device=device)
     adapted = block(*inputs)
