@@ -125,8 +125,10 @@ def _rotate_quantize(
         tl.store(scales + head * tiles * TILE + slots, steps * tl.cast(gain, tl.float32))
     else:
         # A maximum skips a NaN, and the codes cannot hold one: the sum carries it into the scale.
-        steps = tl.max(peaks, 0) / 127 + TINY + tl.sum(peaks * 0.0, 0)
-        tl.store(scales + head * tiles + tile, steps)
+        # As a column, because Triton 3.7 crashes for sm_100 on reducing a product's rows to a scalar.
+        column = peaks[:, None]
+        steps = tl.max(column, 0) / 127 + TINY + tl.sum(column * 0.0, 0)
+        tl.store(scales + head * tiles + tile + tl.arange(0, 1), steps)
     # Adding 1.5 * 2**23 leaves the nearest integer in the low byte.
     rounded = (rotated * (size / steps)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
     tl.store(codes + (head * tiles * TILE + slots)[:, None] * DIM + channels[None, :], rounded)
