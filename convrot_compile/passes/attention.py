@@ -24,7 +24,10 @@ from .rewriter import Pass, Rewriter
 
 _SDPA = {"query": None, "key": None, "value": None, "attn_mask": None, "dropout_p": 0.0, "is_causal": False}
 _DIFFSYNTH = "convrot.diffsynth_attention"  # hosts/diffsynth.py; it is registered only if that is imported
-_SWAPS = {"permute": [(0, 2, 1, 3), ((0, 2, 1, 3),), ([0, 2, 1, 3],)], "transpose": [(1, 2), (2, 1)]}
+_SWAPS: dict[str, list[Any]] = {
+    "permute": [(0, 2, 1, 3), ((0, 2, 1, 3),), ([0, 2, 1, 3],)],
+    "transpose": [(1, 2), (2, 1)],
+}
 
 
 def run(rewriter: Rewriter) -> None:

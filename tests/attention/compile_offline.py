@@ -5,11 +5,11 @@ import re
 import sys
 
 import torch
-from support import offline
 
 from convrot_compile.kernels.attention import prepare
 from convrot_compile.kernels.attention.operands import HeadTransform
 from convrot_compile.ops import attention_trials
+from support import offline
 
 
 def main_loop(kernel):

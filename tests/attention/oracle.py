@@ -1,6 +1,7 @@
 """Attention, RMSNorm and rope in float64, from their definitions."""
 
 import torch
+
 from support.oracle import rms_norm
 
 

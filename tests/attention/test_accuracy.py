@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support.oracle import error
 
 from convrot_compile.kernels.attention import reference
 from convrot_compile.kernels.attention.operands import HeadTransform, ValueFormat
 from convrot_compile.ops.attention import attention
+from support.oracle import error
 
 from . import oracle
 

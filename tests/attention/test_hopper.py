@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support.oracle import error
 
 from convrot_compile.kernels.attention import reference
 from convrot_compile.kernels.attention.operands import ValueFormat
 from convrot_compile.ops import attention_trials
+from support.oracle import error
 
 from . import gluon_emulator
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.oracle import error
 
 from convrot_compile.kernels.attention import reference
 from convrot_compile.kernels.attention.operands import HeadTransform, Tiling, ValueFormat
 from convrot_compile.messages import ConvRotWarning
 from convrot_compile.ops import attention_trials, dispatch
 from convrot_compile.ops.attention import attention, packed_attention
+from support.oracle import error
 
 from . import oracle
 

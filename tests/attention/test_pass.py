@@ -6,13 +6,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from support import models
-from support.oracle import error
-from support.processes import run_python
 
 import convrot_compile
 from convrot_compile.layer import QuantizedLinear
 from convrot_compile.messages import ConvRotWarning
+from support import models
+from support.oracle import error
+from support.processes import run_python
 
 SDPA = "scaled_dot_product_attention"
 INT8 = {"attention": "int8"}

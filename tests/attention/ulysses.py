@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig, ParallelConfig
+
+from convrot_compile.passes.matcher import example
 from support import models
 from support.graphs import Recorder
 from support.oracle import error
-
-from convrot_compile.passes.matcher import example
 
 
 @torch.no_grad()
