@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from . import convert, messages, passes, torch_internals
-from .hosts import diffsynth, peft
+from .hosts import diffsynth, hooks, parallel, peft
 from .layer import FloatLinear, QuantizedLinear
 from .options import Options
 from .passes.attention_marks import mark_attention
@@ -79,6 +79,8 @@ def _prepare(scope: Scope, options: Options) -> bool:
     changed |= convert.apply_run_options(scope.compiled, options)
     changed |= convert.link_siblings(scope.root, scope.compiled)
     changed |= peft.make_strengths_inputs(scope.root)
+    changed |= hooks.compile_around_caches(scope.root)
+    changed |= parallel.make_traceable(scope.root)
     changed |= mark_attention(scope.compiled, options)
     return changed
 
