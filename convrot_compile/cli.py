@@ -41,7 +41,7 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
 
-    converter = command("convert", "write a checkpoint as one int8 ConvRot file in ComfyUI's layout")
+    converter = command("convert", "write a checkpoint as one ConvRot file in ComfyUI's layout")
     add = converter.add_argument
     add("source", metavar="SOURCE", help="a safetensors file, a folder or a hub name")
     add("destination", metavar="DEST", help="the safetensors file to write")
@@ -54,6 +54,7 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
     add("--include", action="append", metavar="GLOB", help="quantize these layers, not the blocks' (repeatable)")
     add("--exclude", action="append", metavar="GLOB", help="leave these layers in float (repeatable)")
     add("--group-size", type=_group_size, metavar="N", help="the rotation's size, a power of 4 (default: 256)")
+    add("--bits", type=int, choices=[4, 6, 8], help="bits for each weight: ComfyUI's W4A8, W6A8 or int8 (default: 8)")
     add("--quiet", action="store_true", help="show no progress bar")
     converter.set_defaults(run=_convert, usage_error=converter.error)
 
@@ -95,9 +96,9 @@ def _group_size(text: str) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    given = {name: value for name in ("include", "exclude", "group_size") if (value := getattr(args, name))}
+    given = {name: value for name in ("include", "exclude", "group_size", "bits") if (value := getattr(args, name))}
     if args.dequantize and given:
-        args.usage_error("--dequantize quantizes nothing, so it takes no --include, --exclude or --group-size")
+        args.usage_error("--dequantize quantizes nothing, so it takes no --include, --exclude, --bits or --group-size")
     with _terminating_as_interrupt():
         summary = convert(
             args.source,
@@ -121,7 +122,8 @@ def _summary_lines(summary: Summary, args: argparse.Namespace) -> Iterator[str]:
         yield f"Nothing to convert: {args.source}{why}. No file was written."
     else:
         yield f"Wrote {args.destination}: {human_size(summary.source_bytes)} -> {human_size(summary.written_bytes)}"
-        yield f"  converted {len(summary.converted)} layers to {'bf16' if args.dequantize else 'int8 ConvRot'}"
+        form = "bf16" if args.dequantize else "int8 ConvRot" if args.bits in (None, 8) else f"W{args.bits}A8 ConvRot"
+        yield f"  converted {len(summary.converted)} layers to {form}"
     for reason, layers in summary.left.items():
         yield f"  left {len(layers)}: {reason} ({some(sorted(layers), 1)})"
     if summary.errors:

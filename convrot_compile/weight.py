@@ -247,13 +247,15 @@ def quantize_weight(weight: Tensor, group_size: int = 256, bits: int = 8) -> Qua
         )
 
 
-def with_bits(weight: QuantizedWeight, bits: int) -> QuantizedWeight:
-    """A quantized weight, rounded again to one of ComfyUI's forms. It treats its input as before."""
+def with_bits(weight: QuantizedWeight, bits: int, group_size: int = 256) -> QuantizedWeight:
+    """A quantized weight, rounded again to one of ComfyUI's forms. `group_size` is for one that is unrotated."""
     wide = weight.expanded()
     if bits == 8:
         return wide
-    packed = _pack_rows(lambda rows: wide.codes[rows] * wide.scales[rows], wide.shape, wide.group_size, bits)
-    return dataclasses.replace(wide, packing=packed.packing, **packed.tensors())  # type: ignore[arg-type]
+    missing = group_size if wide.group_size == 1 else 1
+    size = max(missing, wide.group_size)
+    packed = _pack_rows(lambda rows: rotate(wide.codes[rows] * wide.scales[rows], missing), wide.shape, size, bits)
+    return dataclasses.replace(wide, group_size=size, packing=packed.packing, **packed.tensors())  # type: ignore[arg-type]
 
 
 def _pack_rows(rotated: Callable[[slice], Tensor], shape: Sequence[int], group_size: int, bits: int) -> QuantizedWeight:

@@ -1,7 +1,7 @@
 """Checkpoints in and out. docs/file-format.md describes the files.
 
 reader, writer, sources     safetensors files, and where they come from
-markers, formats            one quantized layer in a file
+markers, stored, formats    one quantized layer in a file; packed_formats and grouped_formats have those under 8 bits
 lazy, naming, qkv           parameters that are not read yet; H3's two namings
 architecture, contents      a whole checkpoint, checked
 targets, lora, pruning      what can happen to its weights on the way through

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 
 from .. import messages
-from . import formats, naming, qkv
+from . import formats, grouped_formats, naming, qkv
 from .architecture import SETTINGS, Architecture, architecture_of, is_adaln, is_fp32, rope_frequencies, settings_of
 from .errors import CheckpointError, WriteError, json_object, some
-from .formats import QuantizedParameter, StoredLayer
+from .formats import QuantizedParameter
 from .lazy import Lazy, Stack, row_numbers, take
 from .markers import HEADER_MARKERS, header_markers
 from .naming import ROPE, TABLE, Naming, QkvOrder
 from .reader import FLOAT_DTYPES, Stored
 from .sources import Source
+from .stored import StoredLayer
 
 STAMP = "convrot_compile"  # the header entry of the files that we write
 VERSION = 1
@@ -61,7 +62,7 @@ def take_inventory(source: Source) -> Inventory:
     for path, own in modules.items():
         start = f"{path}." if path else ""
         try:
-            layer = formats.identify(path, own, markers.get(path))
+            layer = formats.identify(path, own, markers.get(path), source.quantization)
             if layer is not None:
                 inventory.layers.append(layer)
                 if layer.format != formats.QKV_PARTS:
@@ -198,7 +199,8 @@ def _qkv_order(source: Source, inventory: Inventory, ours: bool) -> tuple[QkvOrd
     if ours:
         return "stacked", "as convrot writes them"
     if naming.NATIVE_TABLE in inventory.keys or any(
-        isinstance(p, QuantizedParameter) for p in inventory.parameters.values()
+        isinstance(p, QuantizedParameter) and p.layer.format not in grouped_formats.FORMATS
+        for p in inventory.parameters.values()
     ):
         return "stacked", "assumed: the file has ComfyUI's layout"
     if source.sharded:
@@ -238,6 +240,11 @@ def announce(checkpoint: Checkpoint) -> None:
     if outside := len(checkpoint.source.tensors) - len(inventory.keys):
         messages.info(
             f"{name}: {outside} tensors outside {inventory.prefix}* are not the transformer's, and are skipped"
+        )
+    if not checkpoint.source.quantization and any(layer.format == grouped_formats.GPTQ for layer in inventory.layers):
+        messages.warn(
+            f"{name}: no quantize_config.json or quantization_config lies beside it, so GPTQ's zeros are read as "
+            'version 1. If the output is wrong, add a quantize_config.json with {"checkpoint_format": "gptq_v2"}'
         )
     if checkpoint.qkv_order is None:
         return

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,11 +13,11 @@ import torch
 from tqdm import tqdm
 
 from ..options import Options
-from ..weight import QuantizedWeight, work_device
+from ..weight import QuantizedWeight, width_obstacle, work_device
 from . import formats, targets
 from .architecture import is_adaln
 from .contents import Checkpoint, announce, blaming, read_checkpoint
-from .lazy import Computed, Lazy, is_quantized
+from .lazy import Computed, Lazy, Value, is_quantized
 from .lora import Lora, merge, read_lora
 from .naming import QkvOrder, native_name
 from .pruning import PruningError, prune
@@ -100,11 +101,10 @@ def _bar(title: str, parameters: Iterable[Lazy], shown: bool) -> tqdm:
 
 def _needs_repacking(checkpoint: Checkpoint) -> bool:
     """Whether the source is anything but the one file, in the layout, that we would write."""
-    written_formats = (formats.COMFY_INT8, formats.CALIBRATED_INT8, formats.QKV_PARTS)
     return (
         checkpoint.qkv_order != "stacked"
         or checkpoint.source.sharded
-        or any(layer.format not in written_formats for layer in checkpoint.inventory.layers)
+        or any(layer.format not in formats.WRITTEN for layer in checkpoint.inventory.layers)
     )
 
 
@@ -133,8 +133,8 @@ def _dequantized(parameters: Mapping[str, Lazy], summary: Summary) -> dict[str, 
 
 
 def _quantized(parameters: Mapping[str, Lazy], options: Options, summary: Summary) -> dict[str, Lazy]:
-    def quantize(layer: str, parameter: Lazy) -> QuantizedWeight:
-        weight = _tensor(parameter)
+    def quantize(layer: str, parameter: Lazy, options: Options) -> QuantizedWeight:
+        weight = parameter.read()
         quantized = targets.quantize(f"{layer}.weight", weight, options)
         summary.errors[layer] = max(summary.errors.get(layer, 0.0), _error(quantized, weight))
         return quantized.to("cpu")
@@ -142,18 +142,25 @@ def _quantized(parameters: Mapping[str, Lazy], options: Options, summary: Summar
     chosen: dict[str, Lazy] = {}
     for path, reason in targets.choose(parameters, options, is_h3=True).items():
         layer, key = native_name(path), f"{path}.weight"
-        if reason is None:
+        # ComfyUI has no grouped int4. Where it cannot have fewer bits, it becomes the int8 that our matmul would see.
+        if reason is None or targets.packing_of(parameters[key]) == "int4":
+            fits = width_obstacle(parameters[key].shape[1], 1, options.bits) is None
+            settings = options if fits else dataclasses.replace(options, bits=8)
             summary.converted.add(layer)
-            chosen[key] = Computed(parameters[key].shape, None, functools.partial(quantize, layer, parameters[key]))
+            compute = functools.partial(quantize, layer, parameters[key], settings)
+            chosen[key] = Computed(parameters[key].shape, None, compute)
         else:
             summary.left[reason].add(layer)
     return chosen
 
 
-def _error(quantized: QuantizedWeight, weight: torch.Tensor) -> float:
+def _error(quantized: QuantizedWeight, weight: Value) -> float:
     difference = size = 0.0
     for rows in targets.row_chunks(weight):
-        exact = weight[rows].to(quantized.codes.device, torch.float32)
+        part = (weight.take_rows(rows) if isinstance(weight, QuantizedWeight) else weight[rows]).to(
+            quantized.codes.device
+        )
+        exact = part.dequantize() if isinstance(part, QuantizedWeight) else part.float()
         # By rows, then in float64: one fp32 norm over millions of values drifts on the CPU.
         difference += float((quantized.take_rows(rows).dequantize() - exact).norm(dim=1).double().square().sum())
         size += float(exact.norm(dim=1).double().square().sum())

@@ -94,6 +94,9 @@ def fill(
             model.set_submodule(path, module)
         _commit(staged, slots)
         _finish(model, model_naming, checkpoint, reasons, device)
+        for layer in model.modules():
+            if options.compute is not None and isinstance(layer, QuantizedLinear):
+                layer.compute = options.compute
 
 
 def _replacements(model: Any, model_naming: Naming | None, checkpoint: Checkpoint) -> dict[str, nn.Module]:
@@ -203,9 +206,9 @@ def _read(key: str, parameter: Lazy, dtype: torch.dtype, quantize: bool, options
         value = parameter.read()
     except UnlikeParts as error:
         raise CheckpointError(f"{key}: q, k and v do not fit one fused layer ({error}); use diffusers' model") from None
-    if isinstance(value, QuantizedWeight):
-        return value
-    return targets.quantize(key, value, options) if quantize else value.to(dtype)
+    if quantize:
+        return targets.quantize(key, value, options)
+    return targets.with_chosen_rotation(value, options) if isinstance(value, QuantizedWeight) else value.to(dtype)
 
 
 def _commit(staged: dict[str, tuple[Value, torch.dtype, torch.device]], slots: dict[str, _Slot]) -> None:

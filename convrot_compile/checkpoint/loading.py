@@ -1,6 +1,7 @@
 """`load` and `load_into`."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import nn
@@ -26,6 +27,8 @@ def load(
     include: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
     group_size: int = 256,
+    bits: Literal[4, 6, 8] = 8,
+    compute: Literal["int8", "fp8"] | None = None,
 ) -> nn.Module:
     """Return diffusers' H3 transformer with its blocks in int8, ready for the pipeline and for the backend.
 
@@ -36,11 +39,13 @@ def load(
         dtype: The dtype that the blocks compute in; by default the checkpoint's.
         qkv_order: The row order of the checkpoint's fused qkv weights, if it is not the one that is assumed.
         include, exclude, group_size: Which float layers are quantized, and how, as in `quantize_`.
+        bits: Of the weights that are quantized here. Stored block layers with more bits are rounded to these too.
+        compute: What all quantized layers multiply in.
 
     Raises:
         CheckpointError: The checkpoint is damaged, or is not one that can be loaded.
     """
-    options = Options(include=include, exclude=exclude, group_size=group_size)
+    options = Options(include=include, exclude=exclude, group_size=group_size, bits=bits, compute=compute)
     _check_arguments(device, dtype)
     try:
         from diffusers import MiniMaxH3Transformer3DModel
@@ -66,6 +71,8 @@ def load_into(
     include: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
     group_size: int = 256,
+    bits: Literal[4, 6, 8] = 8,
+    compute: Literal["int8", "fp8"] | None = None,
 ) -> nn.Module:
     """As `load`, into a model that the caller built, and return that model. On an error it is unchanged.
 
@@ -75,7 +82,7 @@ def load_into(
         dtype: By default the model's; for a meta model that is all fp32, and so was given none, the checkpoint's.
         model_qkv_order: The qkv row order of a model with native names, if it is not the one that is assumed.
     """
-    options = Options(include=include, exclude=exclude, group_size=group_size)
+    options = Options(include=include, exclude=exclude, group_size=group_size, bits=bits, compute=compute)
     _check_arguments(device, dtype)
     qkv.check_order("model_qkv_order", model_qkv_order)
     inner = getattr(model, "_orig_mod", model)

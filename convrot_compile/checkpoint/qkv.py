@@ -60,6 +60,7 @@ def _log_sizes(parameter: Lazy, head: int) -> torch.Tensor:
     rows = row_numbers(parameter.shape[0]).view(-1, head)[:, :_ROWS_SAMPLED_PER_HEAD]
     sample = parameter.read(rows.flatten())
     # The rotation keeps norms, so it need not be undone.
+    sample = sample.expanded() if isinstance(sample, QuantizedWeight) else sample
     values = sample.codes * sample.scales if isinstance(sample, QuantizedWeight) else sample.float()
     return values.norm(dim=1).clamp(min=1e-30).log().view(rows.shape).mean(dim=1).double()
 

@@ -93,7 +93,7 @@ def write(
         if not isinstance(value, QuantizedWeight):
             return {key: value}
         name, tensors = formats.encode(value)
-        if name == formats.CALIBRATED_INT8:
+        if name in formats.BEYOND_COMFY:
             beyond_comfy.add(key.removesuffix(".weight"))
         return {key.removesuffix("weight") + name: tensor for name, tensor in tensors.items()}
 
@@ -126,8 +126,8 @@ def write(
     size = write_safetensors(path, stream(), {**metadata, STAMP: stamp_text(settings)}, room=room, force=force)
     if beyond_comfy:
         messages.info(
-            f"stock ComfyUI will refuse {path}: it has no format for calibrated layers, or for q, k and v that are "
-            f"quantized differently ({some(sorted(beyond_comfy), 1)})"
+            f"stock ComfyUI will refuse {path}: it has no format for calibrated layers, grouped int4, or q, k and v "
+            f"that are quantized differently ({some(sorted(beyond_comfy), 1)})"
         )
     if unread := sorted(name for name in settings if not name.startswith("rope")):
         messages.warn(f"{path} records the model's unusual {some(unread)}, but ComfyUI will use the released model's")

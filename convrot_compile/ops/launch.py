@@ -24,6 +24,10 @@ def as_float(tensor: Tensor | None) -> Tensor | None:
     return tensor.view(torch.float32) if tensor is not None and tensor.dtype == torch.int32 else tensor
 
 
+@overload
+def as_group_scales(tensor: Tensor) -> Tensor: ...
+@overload
+def as_group_scales(tensor: Tensor | None) -> Tensor | None: ...
 def as_group_scales(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or tensor.is_floating_point():
         return tensor
