@@ -1,0 +1,39 @@
+"""Per-head RMSNorm and rope against float64."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convrot_compile.kernels import reference
+from support import oracle
+from support.tensors import DTYPES
+
+
+@pytest.mark.parametrize("kernel", ["reference", "triton"])
+@given(
+    batch=st.integers(1, 2),
+    rows=st.integers(1, 3),
+    heads=st.sampled_from([1, 7, 56]),
+    channels=st.sampled_from([(128, 96), (128, 128), (80, 6)]),
+    dtype=st.sampled_from(DTYPES),
+    interleaved=st.booleans(),
+    in_place=st.booleans(),
+)
+def test_norm_rope(device, kernel, batch, rows, heads, channels, dtype, interleaved, in_place):
+    from convrot_compile.kernels.heads import norm_rope
+
+    (dim, turned), half = channels, channels[1] // 2
+    qkv = torch.randn(batch, rows, 3 * heads, dim).to(device, dtype)
+    keys = slice(1, None, 3) if interleaved else slice(heads, 2 * heads)
+    weight, (cos, sin) = (torch.rand(dim) + 0.5).to(device, dtype), torch.randn(2, rows, turned, device=device)
+    want = qkv.double().cpu().clone()
+    normed = oracle.rms_norm(qkv[:, :, keys], weight, 1e-2)
+    partner = torch.cat((-normed[..., half:turned], normed[..., :half]), -1)
+    normed[..., :turned] = normed[..., :turned] * cos.cpu()[:, None] + partner * sin.cpu()[:, None]
+    want[:, :, keys] = normed
+
+    result = qkv if in_place else qkv.clone()
+    run = norm_rope if kernel == "triton" else reference.norm_rope
+    run(qkv[:, :, keys], result[:, :, keys], weight, 1e-2, cos, sin)
+    torch.testing.assert_close(result.cpu().double(), want, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)

@@ -1,0 +1,121 @@
+"""Every matmul kernel that this machine can run, and the reference, against float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convrot_compile.kernels import reference
+from convrot_compile.kernels.operands import Epilogue, GatedResidual, LowRank, Weight
+from convrot_compile.ops import dispatch, trials
+from support.tensors import DTYPES, LAYOUTS, laid_out
+
+MODULES = {"portable": "matmul", "tma": "matmul_tma", "gluon": "matmul_gluon"}
+
+
+@pytest.fixture(params=["reference", *MODULES])
+def kernel(request, device):
+    capability = dispatch.capability(device) or (0, 0)
+    if request.param == "gluon" and capability[0] != 9:
+        pytest.skip("Gluon needs a Hopper GPU")
+    if request.param == "tma" and device.type == "cuda" and capability[0] not in (9, 10):
+        pytest.skip("needs a tensor copy engine")
+    if request.param == "reference":
+        return dispatch.Kernel("reference", reference.matmul)
+    setting = {"tiles": trials.TILES[-1]} if request.param == "portable" else {}
+    return dispatch.Kernel.lazy(request.param, MODULES[request.param], "matmul", **setting)
+
+
+def codes(*shape, device):
+    return torch.randint(-128, 128, shape, dtype=torch.int8, device=device)
+
+
+def exact(x_codes, steps, weights, epilogue):
+    def f64(tensor):
+        return tensor.cpu().double()
+
+    for part, (w_codes, scales, bias) in enumerate(weights):
+        y = F.linear(f64(x_codes) * f64(steps), f64(w_codes) * f64(scales), None if bias is None else f64(bias))
+        if epilogue.low_rank:
+            down, up = map(f64, epilogue.low_rank)
+            rank, n = up.shape[1], len(w_codes)
+            y += down[:, part * rank : (part + 1) * rank] @ up[part * n : (part + 1) * n].T
+        if epilogue.gate_half is not None:
+            gate, value = y.chunk(2, 1) if epilogue.gate_half == 0 else y.chunk(2, 1)[::-1]
+            y = value * gate * gate.sigmoid()
+        if epilogue.gated:
+            y = f64(epilogue.gated.residual) + f64(epilogue.gated.gate[epilogue.gated.rows]) * y
+        yield y
+
+
+def assert_exact(kernel, x_codes, steps, weights, epilogue, dtype):
+    """Right up to the output's own rounding, in every element, and nothing is written past the last row."""
+    wanted = list(exact(x_codes, steps, weights, epilogue))
+    memory = [torch.full((len(y) + 1, y.shape[1]), torch.nan, dtype=dtype, device=steps.device) for y in wanted]
+    kernel.run(x_codes, steps, weights, [out[:-1] for out in memory], epilogue)
+    for out, want in zip(memory, wanted, strict=True):
+        noise = 4e-6 * float(want.abs().max())  # fp32's, before that rounding
+        torch.testing.assert_close(out[:-1].cpu().double(), want, rtol=torch.finfo(dtype).eps / 2, atol=noise)
+        assert out[-1].isnan().all()
+
+
+@given(
+    rows=st.sampled_from([1, 77, 128, 129]),
+    n=st.sampled_from([2, 32, 130, 256, 288]),
+    k=st.sampled_from([4, 64, 256, 272]),
+    dtype=st.sampled_from(DTYPES),
+    layout=st.sampled_from(LAYOUTS),
+    form=st.sampled_from(["plain", "three weights", "gate first", "gate second", "residual", "everything"]),
+    bias=st.booleans(),
+    rank=st.sampled_from([0, 0, 5, 70]),
+)
+def test_any_shape_layout_and_epilogue(kernel, device, rows, n, k, dtype, layout, form, bias, rank):
+    if kernel.name in ("tma", "gluon"):  # what these two are offered
+        n, k, dtype = -(-n // 16) * 16, -(-k // 16) * 16, torch.float16 if dtype == torch.float32 else dtype
+
+    def normal(*shape):
+        return laid_out(torch.randn(shape).to(device, dtype), layout)
+
+    parts, gate_half = 3 if form == "three weights" else 1, {"gate first": 0, "gate second": 1, "everything": 1}.get(form)
+    weights = [
+        Weight(
+            laid_out(codes(n, k, device=device), layout),
+            laid_out(torch.rand(n, 1, device=device) / 74 / k**0.5, layout),
+            normal(1, n)[0] if bias else None,
+        )
+        for _ in range(parts)
+    ]
+    width, gated = n if gate_half is None else n // 2, None
+    if form in ("residual", "everything"):
+        gated = GatedResidual(normal(rows, width), normal(6, width), torch.randint(6, (rows,), device=device))
+    low_rank = LowRank(normal(rows, parts * rank), normal(parts * n, rank)) if rank else None
+    x_codes, steps = laid_out(codes(rows, k, device=device), layout), torch.rand(rows, 1, device=device) / 30
+    assert_exact(kernel, x_codes, steps, weights, Epilogue(low_rank, gate_half, gated), dtype)
+
+
+def test_more_tile_rows_than_one_band(kernel, device):
+    weight = Weight(codes(272, 16, device=device), torch.rand(272, 1, device=device) / 300)
+    rows = 17 * 128 + 3
+    steps = torch.rand(rows, 1, device=device) / 74
+    assert_exact(kernel, codes(rows, 16, device=device), steps, [weight], Epilogue(), torch.float16)
+
+
+def test_the_largest_sum_and_outputs_of_2e6(kernel, device):
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    if kernel.name == "tma" and dtype == torch.float32:
+        pytest.skip("the interpreter has no bf16")
+    extreme = torch.full((16, 14336), -128, dtype=torch.int8, device=device)
+    steps = torch.full((16, 1), (2e6 / 14336) ** 0.5 / 128, device=device)
+    assert_exact(kernel, extreme, steps, [Weight(extreme, steps)], Epilogue(), dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy
+def test_nan_and_inf_fill_their_own_row_only(kernel, device):
+    steps = torch.tensor([[0.01], [torch.nan], [1e-30], [torch.inf]], device=device)
+    x_codes = codes(4, 64, device=device)
+    x_codes[2:] = 0
+    out = torch.empty(4, 32, dtype=torch.float16, device=device)
+    kernel.run(x_codes, steps, [Weight(codes(32, 64, device=device), torch.rand(32, 1, device=device) / 74)], [out])
+    assert out.isfinite().sum(1).tolist() == [32, 0, 32, 0]
+    assert not out[2].any()

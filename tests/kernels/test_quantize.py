@@ -1,0 +1,100 @@
+"""The rotate + quantize kernel and its reference against float64. Without a GPU it runs in Triton's interpreter."""
+
+import functools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convrot_compile.kernels import reference
+from convrot_compile.kernels.operands import Modulation, Smoothing
+from support import oracle
+from support.tensors import DTYPES, LAYOUTS, laid_out
+
+
+@pytest.fixture(params=["reference", "triton", "without tensor cores"])
+def quantize(request, device):
+    from convrot_compile.kernels.quantize import quantize
+
+    plain = functools.partial(quantize, tensor_cores=False)
+    return {"reference": reference.quantize, "triton": quantize, "without tensor cores": plain}[request.param]
+
+
+def assert_rounds(result, rotated, slack=1e-3):
+    """The steps are max / 127, and each code is the nearest one. `slack` is what precedes rounding, in steps."""
+    codes, steps = (tensor.cpu().double() for tensor in result)
+    torch.testing.assert_close(steps, rotated.abs().amax(1, keepdim=True) / 127, rtol=slack / 50, atol=0)
+    assert (codes - rotated / steps).abs().max() <= 0.5 + slack
+
+
+@given(
+    rows=st.integers(1, 9),
+    groups=st.integers(1, 5),
+    group_size=st.sampled_from([1, 4, 16, 64, 256, 1024]),
+    dtype=st.sampled_from(DTYPES),
+    layout=st.sampled_from(LAYOUTS),
+)
+def test_any_shape_layout_and_dtype(quantize, device, rows, groups, group_size, dtype, layout):
+    x = torch.randn(rows, groups * group_size) * torch.logspace(-2, 2, rows)[:, None]  # rows must not share a step
+    x = laid_out(x.to(device, dtype), layout)
+    assert_rounds(quantize(x, group_size), oracle.rotate(x, group_size))
+
+
+@pytest.mark.parametrize("width", [5376, 7168, 14336])  # three, two and one row in a program
+def test_h3s_widths_with_inputs_of_60000(quantize, device, width):
+    x = torch.randn(4, width)
+    x[1], x[2, 77] = 60000, -60000  # a constant row rotates to itself, but its partial sums pass fp16's range
+    x = x.to(device, torch.float16)
+    assert_rounds(quantize(x, 256), oracle.rotate(x))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("static", [False, True])
+def test_zero_nan_and_inf_rows_keep_to_themselves(quantize, device, dtype, static):
+    clean = torch.randn(8, 512).to(device, dtype)
+    x, smoothing = clean.clone(), Smoothing(step=torch.tensor([0.03], device=device) if static else None)
+    x[1], x[2, 300], x[4, 5], x[6, 511] = 0, torch.nan, torch.inf, -torch.inf
+    (codes, steps), (clean_codes, clean_steps) = quantize(x, 256, smoothing), quantize(clean, 256, smoothing)
+    assert not codes[1].any()
+    assert steps.isfinite().flatten().tolist() == [True, True, False, True, False, True, False, True]
+    others = [0, 3, 5, 7]
+    assert torch.equal(codes[others], clean_codes[others])
+    assert torch.equal(steps[others], clean_steps[others])
+
+
+@given(
+    rows=st.integers(1, 7),
+    width=st.sampled_from([64, 320, 768]),
+    dtype=st.sampled_from(DTYPES),
+    layout=st.sampled_from(LAYOUTS),
+)
+def test_norm_and_modulation_prologue(quantize, device, rows, width, dtype, layout):
+    x = (torch.randn(rows, width) * torch.logspace(-3, 4, rows)[:, None]).to(device, dtype)
+    weight, index = (torch.rand(width) + 0.5).to(device, dtype), torch.randint(6, (rows,), device=device)
+    scale, shift = (laid_out(table, layout) for table in torch.randn(2, 6, width).to(device, dtype))
+    want = oracle.rms_norm(x, weight, 1e-5) * (1 + scale[index].double().cpu()) + shift[index].double().cpu()
+    result = quantize(x, 64, Smoothing(), Modulation(weight, 1e-5, scale, shift, index))
+    # The prologue's result is rounded to x's dtype, as the unfused form's is: half an eps of a value near 127 steps.
+    assert_rounds(result, oracle.rotate(want, 64), slack=1e-3 + 64 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_index_outside_the_table_is_not_hidden(device):
+    from convrot_compile.kernels.quantize import quantize
+
+    x, tables = torch.randn(3, 256, device=device), torch.randn(6, 256, device=device)
+    modulation = Modulation(tables[0], 1e-5, tables[1:3], tables[3:5], torch.tensor([2, 1, -1], device=device))
+    assert quantize(x, 256, Smoothing(), modulation)[1].isnan().flatten().tolist() == [True, False, True]
+
+
+def test_smoothing_may_leave_fp16s_range_and_a_static_step_saturates(quantize, device):
+    x = (torch.randn(3, 256) * 1e4).to(device, torch.float16)
+    scale, shift = torch.rand(256, device=device) * 50, torch.randn(256, device=device) * 1e3
+    rotated = oracle.rotate((x.double() - shift) * scale)
+    assert_rounds(quantize(x, 256, Smoothing(scale, shift)), rotated)
+    step = rotated.abs().max().float().reshape(1) / 300
+    codes, steps = quantize(x, 256, Smoothing(scale, shift, step.to(device)))
+    assert (steps.cpu() == step).all()
+    assert (codes.cpu() - (rotated / step).clamp(-127, 127)).abs().max() <= 0.501
