@@ -60,7 +60,7 @@ class QuantizedLinear(nn.Linear):
     measured_error: float | None  # relative error of the output on held-out rows, if the layer was calibrated
 
     def forward(self, input: Tensor) -> Tensor:
-        bias = self.bias
+        bias: Tensor | None = self.bias
         if self.float_matmul:
             return F.linear(input, self.weight.to(input.dtype), None if bias is None else bias.to(input.dtype))
         if self.offset is not None:
@@ -103,6 +103,10 @@ class QuantizedLinear(nn.Linear):
             return read()
         like = torch.empty(self.out_features, self.in_features, dtype=self.float_dtype, device="meta")
         return WeightView(read, like, self.codes.device)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        raise RuntimeError(REFUSAL)
 
     @property
     def smooths_input(self) -> bool:

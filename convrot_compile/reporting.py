@@ -101,10 +101,11 @@ def _kernel(layer: QuantizedLinear) -> str:
     shape = layer.out_features, layer.in_features
     ran = collections.defaultdict(list)
     for (op, device, variant), choice in dispatch.choices.items():
+        on_our_input = isinstance(variant, trials.Quantize | trials.Expand) and variant.width == shape[1]
         if isinstance(variant, trials.Matmul) and variant.shape == shape:
             if (variant.code_dtype == torch.int8) == (layer.compute == "int8"):
                 ran[device].append(str(choice))
-        elif isinstance(variant, trials.Quantize | trials.Expand) and variant.width == shape[1] and choice.failed:
+        elif (on_our_input and choice.failed) or (op == "attention" and layer.notes.get(op, "") is None):
             ran[device].append(f"{op}: {choice}")
     packing = "".join(f"{name}, " for name in (layer.packing, layer.compute) if name != "int8")
     if not ran:

@@ -39,7 +39,7 @@ def _root(module: nn.Module, parents: dict[int, list[nn.Module]]) -> nn.Module:
             return ancestor
         ancestors += [parent for parent in parents[id(ancestor)] if id(parent) not in seen]
         seen |= set(map(id, parents[id(ancestor)]))
-    return torch_internals.unwrap(max(ancestors, key=lambda ancestor: sum(1 for _ in ancestor.modules())))
+    return max(map(torch_internals.unwrap, ancestors), key=lambda ancestor: sum(1 for _ in ancestor.modules()))
 
 
 def find_scopes(graph_inputs: Sequence[object]) -> list[Scope]:
@@ -49,26 +49,27 @@ def find_scopes(graph_inputs: Sequence[object]) -> list[Scope]:
     """
     settings, running, around = torch_internals.running_compilation()
     modules, inputs = _live_modules(running + around), set(map(id, graph_inputs))
-    parents, holders = collections.defaultdict(list), collections.Counter[int]()
-    seeds = list(running)
+    parents, holders = collections.defaultdict(list), collections.defaultdict(list)
     for module in modules:
         for child in module._modules.values():
             parents[id(child)].append(module)
-        if held := inputs.intersection(map(id, module._parameters.values())):
-            seeds.append(module)
-            holders.update(held)
-    starts = seeds + [m for m in modules if settings is not None and torch_internals.compiled_with(m) == settings]
+        for parameter in inputs.intersection(map(id, module._parameters.values())):
+            holders[parameter].append(module)
+    starts = running + [m for m in modules if settings is not None and torch_internals.compiled_with(m) == settings]
     compiled = {id(member) for start in starts for member in start.modules()}
+    # A parameter that a compiled module holds says nothing of another model that shares it.
+    owners = [m for held_by in holders.values() for m in [m for m in held_by if id(m) in compiled] or held_by]
+    compiled.update(map(id, owners))
+    releasable = {parameter for parameter, held_by in holders.items() if len(held_by) == 1}
 
     scopes: list[Scope] = []
     covered: set[int] = set()
-    for seed in seeds:
+    for seed in running + owners:
         if id(torch_internals.unwrap(seed)) not in covered:
             root = _root(seed, parents)
             covered |= set(map(id, root.modules()))
-            sites = find_linears(root, [start for start in starts if start._modules])
+            sites = find_linears(root, list(map(torch_internals.unwrap, starts)))
             whole_blocks = any(id(module) in compiled and "attn" in module._modules for module in root.modules())
-            releasable = {parameter for parameter, count in holders.items() if count == 1}
             ours = [site for site in sites if id(site.module) in compiled]
             scopes.append(Scope(root, sites, ours, whole_blocks, releasable, starts + around))
     # If the user compiled a module around H3, its scope has H3's layers too.

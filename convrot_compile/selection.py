@@ -50,7 +50,7 @@ def _walk(
 ) -> Iterator[Site]:
     if h3.is_model(module) or (anchor is None and h3.is_block(module)):
         anchor = len(path), h3.is_model(module)
-    if anchor is None and module in starts:
+    if anchor is None and module in starts and module._modules:
         cuts = (*cuts, len(path))
     role: str | None = OUTSIDE_H3
     if anchor is not None:

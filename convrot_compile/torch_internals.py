@@ -36,7 +36,7 @@ def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out: Tenso
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def certainly(condition: Any) -> bool:
@@ -178,8 +178,9 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def running_compilation() -> tuple[Settings | None, list[nn.Module], list[nn.Module]]:
     """The settings of the torch.compile on the Python stack, the modules being called inside it, and those around."""
-    settings, inside, around = None, [], []
-    found, frame = False, inspect.currentframe()
+    inside: list[nn.Module] = []
+    around: list[nn.Module] = []
+    settings, found, frame = None, False, inspect.currentframe()
     while frame is not None:
         if not found and _is_compile_wrapper(frame.f_code):
             found, settings = True, _settings(frame.f_locals["self"])

@@ -50,11 +50,12 @@ def test_the_one_line_works_without_importing_us(checkout, tmp_path, source):
 
 def test_an_uninstalled_checkout_needs_no_extras_and_changes_no_setting():
     script = """
-import importlib.metadata, sys, torch
-from torch._dynamo import config as dynamo
-from torch._inductor import config as inductor
+import importlib.metadata, sys
 for name in ("triton", "diffusers", "transformers", "peft", "comfy_kitchen"):
     sys.modules[name] = None
+import torch
+from torch._dynamo import config as dynamo
+from torch._inductor import config as inductor
 importlib.metadata.entry_points = lambda **_: importlib.metadata.EntryPoints()
 def settings():
     return repr((dynamo.get_config_copy(), inductor.get_config_copy(), torch.get_float32_matmul_precision()))

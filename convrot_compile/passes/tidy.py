@@ -21,6 +21,6 @@ def _is_no_op(node: fx.Node) -> bool:
 
 
 def run(rewriter: Rewriter) -> None:
-    for node in list(rewriter.graph.nodes):
-        if node.args and isinstance(source := node.args[0], fx.Node) and _is_no_op(node):
-            rewriter.replace(node, source)
+    # All are found first: in a chain of them, erasing one changes which fake tensor the next one seems to read.
+    for node in [node for node in rewriter.graph.nodes if node.args and _is_no_op(node)]:
+        rewriter.replace(node, node.all_input_nodes[0])

@@ -194,7 +194,9 @@ def test_fusing_qkv_after_converting_is_converted_too(graphs):
 
 def test_report_as_data_and_as_a_table(graphs):
     model = models.diffusers_model(3).to(torch.bfloat16)
-    assert "not converted" in {layer.path: layer for layer in report(model).layers}["transformer_blocks.1.ff.net.2"].reason
+    assert (
+        "not converted" in {layer.path: layer for layer in report(model).layers}["transformer_blocks.1.ff.net.2"].reason
+    )
     model.compile_repeated_blocks(backend="convrot", options={"exclude": ["transformer_blocks.0.ff.*"]})
     model(**models.diffusers_inputs())
     result = convrot_compile.report(model)

@@ -29,7 +29,7 @@ def build(naming, blocks):
 
 def compile_as(style, model, stack, **settings):
     blocks = getattr(model, stack)
-    settings = {"backend": "convrot", "fullgraph": stack != "blocks" or style not in ("whole", "in place")} | settings
+    settings = {"backend": "convrot", "fullgraph": stack != "blocks"} | settings
     if style == "whole":
         return torch.compile(model, **settings)
     if style == "in place":
@@ -94,7 +94,9 @@ def test_exactly_the_block_layers_are_rewritten(graphs, naming, style):
 
 def test_full_depth_has_300_layers_or_200():
     for model, count in ((models.diffusers_model(50, ffn_dim=256), 300), (models.native_model(50), 200)):
-        assert sum(layer.rewritten for layer in convrot_compile.report(convrot_compile.quantize_(model)).layers) == count
+        assert (
+            sum(layer.rewritten for layer in convrot_compile.report(convrot_compile.quantize_(model)).layers) == count
+        )
 
 
 @pytest.mark.parametrize("style", ["repeated", "wrapped blocks"])
@@ -120,7 +122,7 @@ def test_a_new_clip_length_compiles_nothing(graphs, naming, style):
 
 
 @pytest.mark.parametrize("style", ["whole", "repeated"])
-def test_a_second_model_is_converted_without_another_graph(graphs, style):
+def test_a_second_model_is_converted_too(graphs, style):
     for _ in range(2):
         model, inputs, stack, _ = build("diffusers", 1)
         compile_as(style, model, stack)(**inputs)

@@ -32,7 +32,7 @@ def test_a_dynamic_block_works_in_place_and_compiles_once(stacked):
 
 def test_without_a_compiler_the_rewritten_graph_runs_eagerly():
     model, x = nn.Sequential(nn.Linear(256, 24), nn.Mish()).requires_grad_(False), torch.randn(3, 256)
-    options = {"include": "*", "cpp.cxx": (None, "no-such-compiler"), "force_disable_caches": True}
+    options = {"include": "*", "cpp.cxx": (None, "no-such-compiler")}
     with pytest.warns(convrot_compile.ConvRotWarning, match="Inductor cannot run here .InvalidCxxCompiler"):
         got = torch.compile(model, backend="convrot", options=options)(x)
     assert convrot_compile.report(model).layers[0].rewritten
