@@ -252,7 +252,8 @@ def with_bits(weight: QuantizedWeight, bits: int, group_size: int = 256) -> Quan
     wide = weight.expanded()
     if bits == 8:
         return wide
-    missing = group_size if wide.group_size == 1 else 1
+    # A static step fits only the rotation that it was measured with.
+    missing = group_size if wide.group_size == 1 and wide.input_step is None else 1
     size = max(missing, wide.group_size)
     packed = _pack_rows(lambda rows: rotate(wide.codes[rows] * wide.scales[rows], missing), wide.shape, size, bits)
     return dataclasses.replace(wide, group_size=size, packing=packed.packing, **packed.tensors())  # type: ignore[arg-type]

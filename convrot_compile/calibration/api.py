@@ -45,7 +45,7 @@ def calibrate(model: M, run: Callable[[], object], **options: Any) -> M:
     _require_float_weights(model, sites, selection, conversion)  # run() may have enabled offloading, or converted
     groups = [family.sites for family in families]
     solutions = _solve_all(selection.targets, families, conversion, calibration)
-    notices = _choose_static(solutions) if calibration.static else []
+    notices = _choose_static(groups, solutions) if calibration.static else []
     too_coarse = _too_coarse(groups, solutions, calibration.max_error)
 
     errors = {site: solution.error for site, solution in solutions.items()}
@@ -138,15 +138,19 @@ def _working_copy(site: Site) -> Tensor:
     return weight
 
 
-def _choose_static(solutions: dict[Site, Solution]) -> list[str]:
+def _choose_static(groups: Sequence[Sequence[Site]], solutions: dict[Site, Solution]) -> list[str]:
     """Switch to the static steps, but not where they are ruinous. Returns what to tell the user about those.
 
-    Alike layers of all blocks go the same way, so that one graph still serves them.
+    Alike layers of all blocks go the same way, so that one graph still serves them. So do q, k and v, which share
+    one quantized input and are one layer in a checkpoint.
     """
     cost: dict[str, float] = collections.defaultdict(float)
     for site, solution in solutions.items():
         if solution.error and solution.static and solution.static.error:
             cost[_kind(site)] = max(cost[_kind(site)], solution.static.error / solution.error)
+    for group in groups:
+        kinds = [_kind(site) for site in group]
+        cost.update(dict.fromkeys(kinds, max(cost[kind] for kind in kinds)))
     dynamic = [site for site in solutions if cost[_kind(site)] > STATIC_LIMIT]
     for site, solution in solutions.items():
         if solution.static and cost[_kind(site)] <= STATIC_LIMIT:

@@ -104,6 +104,8 @@ def _nearest(weight: Tensor, smoother: Smoother | None, group_size: int, bits: i
 
 def _attach(rounded: QuantizedWeight, weight: Tensor, smoother: Smoother | None) -> QuantizedWeight:
     """Each layer gets its own copies: safetensors refuses to save tensors that share memory."""
+    if rounded.codebook is not None:
+        rounded = dataclasses.replace(rounded, codebook=rounded.codebook.clone())
     if smoother is None:
         return rounded
     return dataclasses.replace(

@@ -172,7 +172,7 @@ def read_checkpoint(
             return Checkpoint(source, inventory, None, parameters, {}, ours)
         if file_naming == "diffusers":
             return Checkpoint(source, inventory, file_naming, _unfused(parameters), settings_of(source.config), ours)
-        order, basis = (qkv_order, "as asked") if qkv_order else _qkv_order(source, inventory, ours)
+        order, basis = (qkv_order, "as asked") if qkv_order else _qkv_order(source, inventory, bool(stamp))
         settings = settings_of(stamp.get("settings", {}))
         if ROPE in parameters:
             settings = settings_of(settings | _rope_settings(parameters.pop(ROPE), settings))
@@ -195,9 +195,14 @@ def _read_stamp(source: Source) -> dict[str, Any]:
     return stamp
 
 
-def _qkv_order(source: Source, inventory: Inventory, ours: bool) -> tuple[QkvOrder, str]:
-    if ours:
+def _qkv_order(source: Source, inventory: Inventory, stamped: bool) -> tuple[QkvOrder, str]:
+    if stamped:
         return "stacked", "as convrot writes them"
+    if any(layer.format == formats.MODULE_STATE for layer in inventory.layers):
+        raise CheckpointError(
+            "it is a quantized model's state_dict, whose qkv rows are in that model's order: pass qkv_order "
+            "(--qkv-order), which is 'interleaved' for diffsynth's MiniMaxH3DiT and else 'stacked'"
+        )
     if naming.NATIVE_TABLE in inventory.keys or any(
         isinstance(p, QuantizedParameter) and p.layer.format not in grouped_formats.FORMATS
         for p in inventory.parameters.values()

@@ -25,6 +25,8 @@ from .saving import comfy_parameters, write
 from .sources import Location, open_source
 from .writer import check_destination
 
+WIDENED = "grouped int4 that is left out or does not fit --bits, written as int8"
+
 
 @dataclass
 class Summary:
@@ -74,7 +76,7 @@ def convert(
             with _bar("pruning", weights, progress) as bar:
                 parameters, summary.pruning = prune(parameters, lambda done: bar.update(math.prod(done.shape)))
         quantized = {} if dequantize else _quantized(parameters, options or Options(), summary)
-        if not (summary.converted or summary.loras or summary.pruning or _needs_repacking(checkpoint)):
+        if not (quantized or summary.converted or summary.loras or summary.pruning or _needs_repacking(checkpoint)):
             return summary
 
         for key, parameter in parameters.items():
@@ -144,9 +146,9 @@ def _quantized(parameters: Mapping[str, Lazy], options: Options, summary: Summar
         layer, key = native_name(path), f"{path}.weight"
         # ComfyUI has no grouped int4. Where it cannot have fewer bits, it becomes the int8 that our matmul would see.
         if reason is None or targets.packing_of(parameters[key]) == "int4":
-            fits = width_obstacle(parameters[key].shape[1], 1, options.bits) is None
-            settings = options if fits else dataclasses.replace(options, bits=8)
-            summary.converted.add(layer)
+            unfit = targets.is_left_out(path, options) or width_obstacle(parameters[key].shape[1], 1, options.bits)
+            settings = dataclasses.replace(options, bits=8) if unfit else options
+            (summary.converted if settings.bits == options.bits else summary.left[WIDENED]).add(layer)
             compute = functools.partial(quantize, layer, parameters[key], settings)
             chosen[key] = Computed(parameters[key].shape, None, compute)
         else:

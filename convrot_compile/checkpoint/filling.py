@@ -25,7 +25,10 @@ from .reader import FLOAT_DTYPES, InMemory
 
 Device = torch.device | str | int
 
-_PLAIN_LINEARS = (nn.Linear, FloatLinear, QuantizedLinear)
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """Subclasses of `QuantizedLinear` are the backend's own marks, and compute what it does."""
+    return type(module) in (nn.Linear, FloatLinear) or isinstance(module, QuantizedLinear)
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,7 @@ def _check_fit(parameters: Mapping[str, Lazy], slots: Mapping[str, _Slot], name:
                 f"{name(key)} has the wrong shape: it gives {list(parameter.shape)}, and the model has "
                 f"{list(slot.tensor.shape)}"
             )
-        if is_quantized(parameter) and type(slot.module) not in _PLAIN_LINEARS:
+        if is_quantized(parameter) and not _is_plain_linear(slot.module):
             raise CheckpointError(
                 f"{name(key)} is quantized, but its module is a {type(slot.module).__name__}, no nn.Linear"
             )
@@ -176,7 +179,7 @@ def _choose(
     uses = collections.Counter(id(slot.tensor) for slot in slots.values())
     for path in [path for path, reason in reasons.items() if reason is None]:
         slot = slots[f"{path}.weight"]
-        if type(slot.module) not in _PLAIN_LINEARS:
+        if not _is_plain_linear(slot.module):
             reasons[path] = f"{type(slot.module).__name__} is not a plain nn.Linear"
         elif uses[id(slot.tensor)] > 1:
             reasons[path] = "its weight is tied to another"

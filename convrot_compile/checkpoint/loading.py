@@ -50,7 +50,7 @@ def load(
     try:
         from diffusers import MiniMaxH3Transformer3DModel
     except ImportError as error:
-        raise ImportError("load needs diffusers 0.43 or later: pip install 'convrot-compile[diffusers]'") from error
+        raise ImportError("load needs diffusers 0.43 or later: pip install --upgrade diffusers") from error
     with open_source(source) as opened:
         checkpoint = read_checkpoint(opened, qkv_order)
         config = loadable_architecture(checkpoint).config

@@ -11,7 +11,7 @@ from .. import messages
 from ..weight import QuantizedWeight
 from . import formats, naming, qkv
 from .architecture import SETTINGS, is_adaln, rope_frequencies
-from .contents import STAMP, read_checkpoint, stamp_text
+from .contents import STAMP, prefix_of, read_checkpoint, stamp_text
 from .errors import CheckpointError, some
 from .lazy import Computed, Lazy, Stack, UnlikeParts, Value, is_quantized, join
 from .markers import MARKER, marker_tensor
@@ -38,6 +38,8 @@ def save(model: nn.Module, path: Location, *, force: bool = False, model_qkv_ord
         raise CheckpointError(
             f"the model cannot be saved: {some(empty, 1)} is on the meta device, or offloaded to disk"
         )
+    if prefix := prefix_of(state):  # reading would strip it, and pass over every tensor outside it
+        raise CheckpointError(f"the model cannot be saved whole: save its {prefix.rstrip('.')}")
     config = getattr(model, "config", None)
     tensors: dict[str, Stored] = {key: InMemory(tensor) for key, tensor in state.items()}
     source = Source("the model", tensors, config=dict(config) if isinstance(config, Mapping) else {})

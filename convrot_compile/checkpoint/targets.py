@@ -69,6 +69,12 @@ def _names(path: str) -> list[str]:
     return [path, native_name(path), *diffusers_names(path)]
 
 
+def is_left_out(path: str, options: Options) -> bool:
+    """Whether the user's patterns pass over this layer of H3."""
+    included = options.include is None or matching(options.include, _names(path)) is not None
+    return not included or matching(options.exclude, _names(path)) is not None
+
+
 def row_chunks(weight: Value) -> list[slice]:
     """On the CPU, chunks whose temporaries stay in the cache: larger ones spend their time on fresh pages."""
     device = work_device(weight.codes if isinstance(weight, QuantizedWeight) else weight)

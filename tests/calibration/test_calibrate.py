@@ -102,6 +102,20 @@ def test_static_step_is_declined_for_all_alike_layers_if_one_has_a_huge_token():
     assert all(block.up.input_step is not None and block.down.input_step is None for block in blocks)
 
 
+def test_layers_with_one_input_decline_a_static_step_together(model, monkeypatch):
+    x = rows(1000)
+    x[7] *= 3
+    model.q.weight[:, [3, 70]] = 0  # so that the step costs q and k different amounts
+    monkeypatch.setattr(api, "STATIC_LIMIT", 1000)
+    static, dynamic = (report(calibrated(model, x, static=choice)).layers for choice in (True, False))
+    q_cost, k_cost, _ = (fixed.error / free.error for fixed, free in zip(static, dynamic, strict=True))
+    assert q_cost != k_cost
+    monkeypatch.setattr(api, "STATIC_LIMIT", (q_cost + k_cost) / 2)
+    with pytest.warns(ConvRotWarning, match=r"keep a step for each row \(q, k"):
+        quantized = calibrated(model, x, static=True)
+    assert (quantized.q.input_step, quantized.k.input_step) == (None, None)
+
+
 def test_max_error_leaves_a_layer_and_its_siblings_in_float(model):
     x = rows(1000)
     model.q.weight[:, [3, 70]] = 0  # deaf to the loud channels, whose rounding it suffers all the same

@@ -9,6 +9,7 @@ from safetensors import safe_open
 
 import convrot_compile
 from convrot_compile.calibration import calibrate
+from convrot_compile.cli import main
 from support import models, oracle
 
 
@@ -89,3 +90,22 @@ def test_saves_and_loads_and_only_plain_codes_get_a_stock_format(model, tmp_path
         markers = [bytes(file.get_tensor(key).tolist()) for key in file.keys() if key.endswith("comfy_quant")]  # noqa: SIM118
     (name,) = {json.loads(marker)["format"] for marker in markers}
     assert name == stock_format if stock_format else "convrot_compile" in name
+
+
+@pytest.mark.parametrize("options", [{"static": True}, {"bits": 4}], ids=str)
+def test_a_calibrated_model_goes_through_inspect_and_convert(tmp_path, capsys, options):
+    model, inputs = models.diffusers_model(1), models.diffusers_inputs()
+    wanted = model(**inputs)[0]
+    got = calibrated(model, **options)(**inputs)[0]
+    model.save_pretrained(tmp_path / "folder")
+
+    def converted(source, name, *arguments):
+        assert main(["convert", str(tmp_path / source), str(tmp_path / name), "--quiet", *arguments]) == 0
+        return convrot_compile.load(tmp_path / name, exclude="*" if "--dequantize" in arguments else ())(**inputs)[0]
+
+    assert torch.equal(converted("folder", "one"), got)
+    assert main(["inspect", str(tmp_path / "one")]) == 0
+    assert f"convrot_compile_{'packed' if 'bits' in options else 'int8'}_v1" in capsys.readouterr().out
+    assert oracle.error(converted("one", "float", "--dequantize"), wanted) < oracle.error(got, wanted) + 2**-7
+    if "bits" not in options:
+        assert 0 < oracle.error(converted("one", "smaller", "--bits", "6"), got) < 0.01

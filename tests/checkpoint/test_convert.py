@@ -9,15 +9,15 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+
+from convrot_compile import quantize_
+from convrot_compile.checkpoint import CheckpointError, load, reader, saving, writer
+from convrot_compile.cli import main
 from support import checkpoints as files
 from support.checkpoints import FULL, PRUNED, assert_same_state, kitchen_quantize, native_state, write
 from support.models import diffusers_inputs, diffusers_model, native_model
 from support.oracle import error
 from support.processes import run_python
-
-from convrot_compile import quantize_
-from convrot_compile.checkpoint import CheckpointError, load, reader, saving, writer
-from convrot_compile.cli import main
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from support.checkpoints import assert_same_state, metadata_of
-from support.oracle import error, rotate
 
 from convrot_compile.checkpoint import load, save
+from support.checkpoints import assert_same_state, metadata_of
+from support.oracle import error, rotate
 
 GOLDEN = Path(__file__).with_name("version_1.safetensors")
 

@@ -5,15 +5,15 @@ import logging
 
 import pytest
 import torch
-from support import checkpoints as files
-from support.checkpoints import FULL, PRUNED, assert_same_state, kitchen_quantize, native_state, write
-from support.models import diffusers_inputs, diffusers_model, native_inputs, native_model
-from support.oracle import error
 from torch import nn
 
 from convrot_compile import ConvRotWarning, quantize_, report
 from convrot_compile.checkpoint import CheckpointError, load, load_into, save
 from convrot_compile.layer import FloatLinear, QuantizedLinear
+from support import checkpoints as files
+from support.checkpoints import FULL, PRUNED, assert_same_state, kitchen_quantize, native_state, write
+from support.models import diffusers_inputs, diffusers_model, native_inputs, native_model
+from support.oracle import error
 
 
 @pytest.fixture
@@ -180,6 +180,31 @@ def test_load_into_a_diffusers_model_equals_load(path, kind, start):
     assert_same_state(model, want)
     assert model.config.time_embed_dim == want.config.time_embed_dim
     assert all(map(torch.equal, model(**inputs), want(**inputs)))
+
+
+@pytest.mark.parametrize("stored", ["int8", "float"])
+def test_a_model_that_ran_with_8_bit_attention_saves_and_takes_another_checkpoint(tmp_path, path, graphs, stored):
+    model, inputs = diffusers_model(1), diffusers_inputs()
+    model.compile_repeated_blocks(backend="convrot", options={"attention": "int8"})
+    model(**inputs)
+    assert type(model.transformer_blocks[0].attn.to_out[0]) is not QuantizedLinear
+    save(model, tmp_path / "saved.safetensors")
+    assert_same_state(load(tmp_path / "saved.safetensors"), model)
+
+    state = native_state(layers=1)
+    load_into(model, write(path, kitchen_quantize(state) if stored == "int8" else state))
+    want = load(path)
+    assert_same_state(model, want)
+    assert 0 < error(model(**inputs)[0], want(**inputs)[0]) < 0.01
+    assert any("attention" in layer.fusions for layer in report(model).layers)
+
+
+def test_the_qkv_order_of_a_quantized_native_state_dict_is_not_guessed(path):
+    model = quantize_(native_model(1))
+    write(path, model.state_dict())
+    with pytest.raises(CheckpointError, match="pass qkv_order"):
+        load_into(native_model(1), path)
+    assert_same_state(load_into(native_model(1), path, qkv_order="interleaved"), model)
 
 
 def test_a_model_keeps_its_dtype_unless_it_is_meta_and_was_given_none(path):

@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.checkpoints import PRUNED, assert_same_state, exact_weight, kitchen_quantize, native_state, write
-from support.oracle import error
 
 from convrot_compile.checkpoint import CheckpointError, load
 from convrot_compile.checkpoint.conversion import convert
 from convrot_compile.cli import main
 from convrot_compile.options import Options
+from support.checkpoints import PRUNED, assert_same_state, exact_weight, kitchen_quantize, native_state, write
+from support.oracle import error
 
 NATIVE = {
     "blocks.0.attn.qkv_proj": 8,

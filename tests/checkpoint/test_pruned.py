@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from support.checkpoints import PRUNED, kitchen_quantize, native_state, write
-from support.models import diffusers_inputs, native_model
-from support.oracle import error
 
 from convrot_compile import report
 from convrot_compile.checkpoint import load
+from support.checkpoints import PRUNED, kitchen_quantize, native_state, write
+from support.models import diffusers_inputs, native_model
+from support.oracle import error
 
 
 @pytest.fixture

@@ -8,10 +8,6 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import checkpoints as files
-from support.checkpoints import FULL, PRUNED, assert_same_state, kitchen_quantize, native_state, write
-from support.models import diffsynth, diffusers_inputs, diffusers_model, native_inputs, native_model
-from support.oracle import error
 
 from convrot_compile import ConvRotWarning, quantize_
 from convrot_compile.checkpoint import CheckpointError, load, load_into, quantize_state_dict_, save
@@ -20,6 +16,10 @@ from convrot_compile.checkpoint.lazy import Computed
 from convrot_compile.checkpoint.naming import to_diffusers
 from convrot_compile.checkpoint.saving import comfy_parameters
 from convrot_compile.layer import install, uninstall
+from support import checkpoints as files
+from support.checkpoints import FULL, PRUNED, assert_same_state, kitchen_quantize, native_state, write
+from support.models import diffsynth, diffusers_inputs, diffusers_model, native_inputs, native_model
+from support.oracle import error
 
 OUR_FORMAT = "convrot_compile_int8_v1"
 
@@ -181,6 +181,7 @@ def test_models_that_cannot_be_saved(tmp_path, path):
         (adapted, "has a LoRA"),
         (on_disk, "offloaded to disk"),
         (diffusers_model(1).to("meta"), "meta"),
+        (torch.nn.ModuleDict({"diffusion_model": diffusers_model(1), "other": torch.nn.Linear(4, 4)}), "save its diff"),
     ):
         with pytest.raises(CheckpointError, match=cause):
             save(model, path)

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from support.checkpoints import MARKER, as_bytes, assert_same_state, exact_weight, kitchen_quantize, native_state, write
-from support.oracle import error, rotate
 
 from convrot_compile.checkpoint import CheckpointError, load
+from support.checkpoints import MARKER, as_bytes, assert_same_state, exact_weight, kitchen_quantize, native_state, write
+from support.oracle import error, rotate
 
 LAYER = "blocks.0.mlp.fc2"  # 256 x 1024
 INT8 = {"format": "int8_tensorwise"}

@@ -278,6 +278,26 @@ def test_a_grouped_h3_loads_saves_and_converts_for_comfyui(write, tmp_path, layo
     assert torch.equal(load(out)(**inputs)[0], model(**inputs)[0])
 
 
+def test_grouped_int4_that_is_excluded_is_not_rounded_to_4_bits_again(write, tmp_path, capsys):
+    packed, _ = packed_state(files.native_state(layers=1), grouped_like("awq"))
+    path, out = write(packed, packers.GROUPED["awq"][1]), tmp_path / "out.safetensors"
+    assert main(["convert", str(path), str(out), "--bits", "4", "--exclude", "*.fc2"]) == 0
+    printed, written = capsys.readouterr().out, load_file(out)
+    assert "converted 3 layers to W4A8" in printed
+    assert "written as int8 (blocks.0.mlp.fc2)" in printed
+    assert files.marker_of(written, "blocks.0.mlp.fc2") == files.MARKER
+    assert files.marker_of(written, "blocks.0.mlp.fc1")["format"] == "asym_w4a8_int8"
+
+
+def test_a_static_step_keeps_its_rotation_on_the_way_to_fewer_bits(tmp_path):
+    model, x = nn.Sequential(nn.Linear(256, 64, bias=False)), torch.randn(32, 256).sign()
+    want = model(x)
+    install(model[0], dataclasses.replace(quantize_weight(model[0].weight, 1), input_step=torch.tensor([1 / 127])))
+    save(model, path := tmp_path / "out.safetensors")
+    assert oracle.error(load_into(model, path, include="*", bits=6)(x), want) < 0.03
+    assert model[0].packing == "w6a8"
+
+
 def test_load_takes_a_rotation_for_grouped_int4_and_fp8_for_all(load_layer):
     layer = load_layer(packers.awq(*packers.grouped(32, 256, 32)), (32, 256), group_size=64, compute="fp8")
     assert (layer.group_size, layer.compute) == (64, "fp8")
