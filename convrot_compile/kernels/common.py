@@ -14,7 +14,9 @@ def aligned(tensor: Tensor | None, strided_rows: bool = False) -> Tensor | None:
     if tensor is None:
         return None
     gaps_fit = strided_rows and tensor.stride(1) == 1 and tensor.stride(0) % 16 == 0 and tensor.shape[1] % 16 == 0
-    if tensor.data_ptr() % 16 == 0 and (gaps_fit or tensor.is_contiguous()):
+    # torch calls a single row contiguous whatever its stride, but a tensor descriptor reads that stride.
+    dense = tensor.is_contiguous() and (tensor.dim() != 2 or tensor.stride(0) == tensor.shape[1])
+    if tensor.data_ptr() % 16 == 0 and (gaps_fit or dense):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -4,7 +4,7 @@ The jitted functions build no tensor of their own, so the Gluon kernel calls the
 cannot run Gluon, still tests its arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,12 @@ def padded_low_rank(low_rank: LowRank | None, parts: int) -> tuple[Tensor | None
     if missing := -up.shape[1] % RANK_STEP.value:
         down, up = F.pad(down.unflatten(1, (parts, -1)), (0, missing)).flatten(1), F.pad(up, (0, missing))
     return aligned(down), aligned(up), up.shape[1]
+
+
+def three_arguments(descriptors: Iterable[Any]) -> list[Any]:
+    """One for each weight, then None. Before 3.8, Triton compiles a tuple of descriptors but cannot launch it."""
+    given = list(descriptors)
+    return given + [None] * (3 - len(given))
 
 
 def persistent_programs(device: torch.device) -> int:

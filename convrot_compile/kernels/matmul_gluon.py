@@ -32,6 +32,7 @@ from .epilogue import (
     pick,
     shared_arguments,
     swiglu,
+    three_arguments,
 )
 from .operands import NO_EPILOGUE, Epilogue, Weight
 
@@ -151,9 +152,14 @@ def _consume(
 @gluon.jit(do_not_specialize=["M", "table_rows"])
 def _matmul(
     codes,
-    weights,
-    outs,
-    low_rank,
+    weight0,
+    weight1,
+    weight2,
+    out0,
+    out1,
+    out2,
+    down,
+    up,
     steps,
     scales,
     biases,
@@ -165,6 +171,8 @@ def _matmul(
     RANK: gl.constexpr,
     GATE_HALF: gl.constexpr,
 ):
+    weights, outs = (weight0, weight1, weight2)[: len(scales)], (out0, out1, out2)[: len(scales)]
+    low_rank = (down, up) if RANK > 0 else ()
     ring = gl.allocate_shared_memory(gl.int8, [3 * STAGES, T, T], codes.layout)
     staging = gl.allocate_shared_memory(outs[0].dtype, [T, T], outs[0].layout)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -200,9 +208,9 @@ def matmul(
     down, up, rank = padded_low_rank(epilogue.low_rank, len(weights))
     _matmul[(persistent_programs(codes.device),)](
         _describe(aligned(codes)),
-        tuple(_describe(aligned(weight.codes)) for weight in weights),
-        tuple(map(_describe, outs)),
-        None if down is None or up is None else (_describe(down.view(torch.int8)), _describe(up.view(torch.int8))),
+        *three_arguments(_describe(aligned(weight.codes)) for weight in weights),
+        *three_arguments(map(_describe, outs)),
+        *(None if factor is None else _describe(factor.view(torch.int8)) for factor in (down, up)),
         **shared_arguments(steps, weights, epilogue),
         RANK=rank,
         num_warps=8,

@@ -21,6 +21,7 @@ from .epilogue import (
     persistent_programs,
     shared_arguments,
     swiglu,
+    three_arguments,
 )
 from .operands import NO_EPILOGUE, Epilogue, Weight
 
@@ -39,8 +40,12 @@ def _add_low_rank(y, down, up, rows, columns, M, PART: tl.constexpr, PARTS: tl.c
 @triton.jit(do_not_specialize=["M", "table_rows"])
 def _matmul(
     codes,
-    weights,
-    outs,
+    weight0,
+    weight1,
+    weight2,
+    out0,
+    out1,
+    out2,
     down,
     up,
     steps,
@@ -57,7 +62,8 @@ def _matmul(
     T: tl.constexpr,
 ):
     COLUMN_TILES: tl.constexpr = (N + 2 * T - 1) // (2 * T)
-    PARTS: tl.constexpr = len(weights)
+    PARTS: tl.constexpr = len(scales)
+    weights, outs = (weight0, weight1, weight2)[:PARTS], (out0, out1, out2)[:PARTS]
     row_tiles, span = tl.cdiv(M, T), tl.arange(0, T)
     # A weight at a time: the loop is only flattened while its descriptors stay the same.
     for part in tl.static_range(PARTS):
@@ -103,8 +109,8 @@ def matmul(
     down, up, rank = padded_low_rank(epilogue.low_rank, len(weights))
     _matmul[(programs,)](
         TensorDescriptor.from_tensor(aligned(codes), [size, size]),
-        tuple(describe(aligned(weight.codes)) for weight in weights),
-        tuple(TensorDescriptor.from_tensor(out, [size, size]) for out in outs),
+        *three_arguments(describe(aligned(weight.codes)) for weight in weights),
+        *three_arguments(TensorDescriptor.from_tensor(out, [size, size]) for out in outs),
         down,
         up,
         **shared_arguments(steps, weights, epilogue),

@@ -1,5 +1,8 @@
 """Every matmul kernel that this machine can run, and the reference, against float64."""
 
+import importlib
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,7 +80,10 @@ def test_any_shape_layout_and_epilogue(kernel, device, rows, n, k, dtype, layout
     def normal(*shape):
         return laid_out(torch.randn(shape).to(device, dtype), layout)
 
-    parts, gate_half = 3 if form == "three weights" else 1, {"gate first": 0, "gate second": 1, "everything": 1}.get(form)
+    parts, gate_half = (
+        3 if form == "three weights" else 1,
+        {"gate first": 0, "gate second": 1, "everything": 1}.get(form),
+    )
     weights = [
         Weight(
             laid_out(codes(n, k, device=device), layout),
@@ -119,3 +125,25 @@ def test_nan_and_inf_fill_their_own_row_only(kernel, device):
     kernel.run(x_codes, steps, [Weight(codes(32, 64, device=device), torch.rand(32, 1, device=device) / 74)], [out])
     assert out.isfinite().sum(1).tolist() == [32, 0, 32, 0]
     assert not out[2].any()
+
+
+def test_one_row_with_a_stride_that_no_descriptor_takes(kernel, device):
+    weight = Weight(codes(32, 64, device=device), torch.rand(32, 1, device=device) / 600)
+    row = laid_out(codes(1, 64, device=device), "odd gaps")
+    assert row.is_contiguous()
+    assert_exact(kernel, row, torch.full((1, 1), 0.01, device=device), [weight], Epilogue(), torch.float16)
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("name", ["tma", "gluon"])
+def test_each_descriptor_is_an_argument_of_its_own(monkeypatch, name, parts):
+    """Triton 3.6 and 3.7 compile and interpret a tuple of descriptors, and then fail to launch it."""
+    pytest.importorskip("triton")
+    module = importlib.import_module(f"convrot_compile.kernels.{MODULES[name]}")
+    monkeypatch.setattr(module, "_matmul", jitted := mock.MagicMock())
+    module.matmul(*trials.Matmul((32, 64), parts, torch.float16, None, 8, None, ()).inputs(torch.device("cpu"), 4))
+    args, kwargs = jitted.__getitem__.return_value.call_args
+    given = [*args, *kwargs.values()]
+    assert sum(isinstance(value, module.TensorDescriptor) for value in given) >= 1 + 2 * parts
+    nested = [item for value in given if isinstance(value, tuple) for item in value]
+    assert not any(isinstance(item, module.TensorDescriptor) for item in nested)
