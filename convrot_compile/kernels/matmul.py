@@ -11,6 +11,14 @@ from .epilogue import add_residual, dequantize, locate, padded_low_rank, pick, s
 from .operands import NO_EPILOGUE, Epilogue, Weight
 
 
+@triton.jit
+def _store(y, out, gated, table_rows, rows, first, M, WIDTH: tl.constexpr):
+    columns = first + tl.arange(0, y.shape[1])
+    y = add_residual(y, gated, table_rows, rows, columns, M, WIDTH)
+    target = out + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+    tl.store(target, y.to(out.dtype.element_ty), (rows < M)[:, None] & (columns < WIDTH)[None, :])
+
+
 @triton.jit(do_not_specialize=["M", "table_rows"])
 def _matmul(
     codes,
@@ -67,10 +75,14 @@ def _matmul(
     if GATE_HALF is not None:
         value, gate = y.reshape(BM, BN // 2, 2).split()
         y = swiglu(value, gate)
-    out_columns = j * y.shape[1] + tl.arange(0, y.shape[1])
-    y = add_residual(y, gated, table_rows, rows, out_columns, M, WIDTH)
-    out = pick(outs, part) + rows.to(tl.int64)[:, None] * WIDTH + out_columns[None, :]
-    tl.store(out, y.to(out.dtype.element_ty), (rows < M)[:, None] & (out_columns < WIDTH)[None, :])
+    out, first = pick(outs, part), j * y.shape[1]
+    if gated is None:
+        _store(y, out, gated, table_rows, rows, first, M, WIDTH)
+    else:  # in halves: a whole tile of sums, gates and residuals does not fit in the registers
+        HALF: tl.constexpr = y.shape[1] // 2
+        lo, hi = y.reshape(BM, 2, HALF).permute(0, 2, 1).split()
+        _store(lo, out, gated, table_rows, rows, first, M, WIDTH)
+        _store(hi, out, gated, table_rows, rows, first + HALF, M, WIDTH)
 
 
 def matmul(
