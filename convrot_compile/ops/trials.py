@@ -76,7 +76,9 @@ def _codes_mismatch(got: tuple[Tensor, Tensor], want: tuple[Tensor, Tensor], dty
         distance = (codes.float() - want_codes).abs()
     if not (distance.max() <= 1 and distance.mean() <= 0.15):
         return f"{int(distance.count_nonzero())} of {codes.numel()} codes differ from the reference"
-    return None if codes.dtype == FP8 else dispatch.mismatch(steps, want_steps, _rounding(dtype))
+    # Where the user allows TF32, the reference's own rotation has only fp16's precision.
+    tolerance = max(_rounding(dtype), _rounding(torch.float16))
+    return None if codes.dtype == FP8 else dispatch.mismatch(steps, want_steps, tolerance)
 
 
 class Quantize(NamedTuple):
@@ -194,8 +196,10 @@ class Matmul(NamedTuple):
         ]
         low_rank = gated = None
         if self.rank:
-            up = random.normal(self.dtype, self.parts * n, self.rank) / self.rank**0.5
-            low_rank = LowRank(random.normal(self.dtype, rows, self.parts * self.rank), up)
+            # fp16 values, which the reference multiplies exactly even where the user allows TF32.
+            up = random.normal(torch.float16, self.parts * n, self.rank) / self.rank**0.5
+            down = random.normal(torch.float16, rows, self.parts * self.rank)
+            low_rank = LowRank(down.to(self.dtype), up.to(self.dtype))
         if self.gated_dtypes:
             residual, gate = (random.normal(dtype, rows, width) for dtype in self.gated_dtypes)
             gated = GatedResidual(residual, gate[:3], random.integers(torch.int64, 0, 3, rows))
