@@ -17,10 +17,13 @@ FP8 = torch.float8_e4m3fn
 SMALLEST_STEP = 1e-30  # an all-zero row divides by this, and gives zeros
 _EXACT_DEPTH = 1024  # 1024 * 128 * 128 = 2**24: fp32 sums this many int8 products exactly
 _CHUNK_ELEMENTS = 2**25  # bounds the fp32 temporaries, whatever the row count
+_CPU_CHUNK_ELEMENTS = 2**19  # keeps them in a CPU's cache
 
 
-def row_chunks(rows: int, width: int) -> list[slice]:
-    size = max(1, _CHUNK_ELEMENTS // max(width, 1))
+def row_chunks(rows: int, width: int, device: torch.device | None = None) -> list[slice]:
+    """Give the `device` if a chunk has no fixed cost, such as a whole weight to convert."""
+    elements = _CPU_CHUNK_ELEMENTS if device is not None and device.type == "cpu" else _CHUNK_ELEMENTS
+    size = max(1, elements // max(width, 1))
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
@@ -47,7 +50,7 @@ def quantize(
     """
     codes = torch.empty(x.shape, dtype=code_dtype, device=x.device)
     steps = torch.empty(len(x), 1, dtype=torch.float32, device=x.device)
-    for chunk in row_chunks(*x.shape):
+    for chunk in row_chunks(len(x), x.shape[1], x.device):
         y = x[chunk]
         if modulation is not None:
             weight, eps, scale, shift, rows = modulation
@@ -95,7 +98,7 @@ def _values(codes: Tensor, packing: Packing) -> Tensor:
 def expand(codes: Tensor, packing: Packing, code_dtype: torch.dtype = torch.int8) -> Tensor:
     """The int8 values [N, K] of packed, rotated rows, or the nearest e4m3 values."""
     out = torch.empty(len(codes), packing.width(codes), dtype=code_dtype, device=codes.device)
-    for chunk in row_chunks(*out.shape):
+    for chunk in row_chunks(len(out), out.shape[1], out.device):
         out[chunk] = _values(codes[chunk], packing.take_rows(chunk))
     return out
 
@@ -106,7 +109,7 @@ def requantize(
     """`quantize` of the weight that grouped int4 rows stand for."""
     out = torch.empty(len(codes), packing.width(codes), dtype=code_dtype, device=codes.device)
     steps = torch.empty_like(scales)
-    for chunk in row_chunks(*out.shape):
+    for chunk in row_chunks(len(out), out.shape[1], out.device):
         values = _values(codes[chunk], packing.take_rows(chunk))
         out[chunk], steps[chunk] = quantize(values, group_size, code_dtype=code_dtype)
     return out, steps * scales
@@ -122,7 +125,7 @@ def dequantize(
 ) -> Tensor:
     """The float matrix [N, K] that codes and scales [N, 1] stand for."""
     matrix = torch.empty(len(codes), packing.width(codes), dtype=dtype, device=codes.device)
-    for chunk in row_chunks(*matrix.shape):
+    for chunk in row_chunks(len(matrix), matrix.shape[1], matrix.device):
         rows = _values(codes[chunk], packing.take_rows(chunk)) * scales[chunk]
         rows = rows if packing.kind == "int4" else rotate(rows, group_size)
         matrix[chunk] = rows if input_scale is None else rows * input_scale
@@ -167,7 +170,7 @@ def norm_rope(x: Tensor, out: Tensor, weight: Tensor, eps: float, cos: Tensor, s
     cos and sin are [S, R], and turn the first R channels.
     """
     turned = cos.shape[1]
-    for chunk in row_chunks(x.shape[1], x.shape[0] * x.shape[2] * x.shape[3]):
+    for chunk in row_chunks(x.shape[1], x.shape[0] * x.shape[2] * x.shape[3], x.device):
         y = _rms_norm(x[:, chunk], weight, eps)
         first, second = y[..., :turned].chunk(2, -1)
         y[..., :turned] = y[..., :turned] * cos[chunk, None] + torch.cat((-second, first), -1) * sin[chunk, None]

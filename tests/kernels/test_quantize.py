@@ -98,3 +98,9 @@ def test_smoothing_may_leave_fp16s_range_and_a_static_step_saturates(quantize, d
     codes, steps = quantize(x, 256, Smoothing(scale, shift, step.to(device)))
     assert (steps.cpu() == step).all()
     assert (codes.cpu() - (rotated / step).clamp(-127, 127)).abs().max() <= 0.501
+
+
+def test_the_references_chunks_join_up():
+    x = torch.randn(100, 14336) * torch.logspace(-2, 2, 100)[:, None]
+    assert len(reference.row_chunks(*x.shape, x.device)) > 2
+    assert_rounds(reference.quantize(x, 256), oracle.rotate(x))
