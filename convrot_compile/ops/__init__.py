@@ -6,7 +6,7 @@ a kernel at run time. Importing this package registers them; the names below are
 
 import torch
 
-from . import fused, heads, packed, unfused  # noqa: F401
+from . import attention, fused, heads, packed, unfused  # noqa: F401
 from .launch import as_float as as_float
 
 linear = torch.ops.convrot.linear.default
