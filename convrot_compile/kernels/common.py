@@ -1,11 +1,17 @@
 """Small pieces that several Triton kernels and their launchers share."""
 
+from typing import overload
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 
+@overload
+def aligned(tensor: Tensor, strided_rows: bool = False) -> Tensor: ...
+@overload
+def aligned(tensor: Tensor | None, strided_rows: bool = False) -> Tensor | None: ...
 def aligned(tensor: Tensor | None, strided_rows: bool = False) -> Tensor | None:
     """The tensor, or a copy if it is not contiguous from a 16-byte boundary. `strided_rows` allows gaps between rows.
 
@@ -27,7 +33,7 @@ def row_stride(matrix: Tensor | None) -> int | None:
 
 
 @triton.jit
-def gather_rows(table, stride, table_rows, index, columns, mask):  # type: ignore[no-untyped-def]
+def gather_rows(table, stride, table_rows, index, columns, mask):
     """table[index, columns] in fp32. An index outside the table gives NaN, not a neighbour's memory."""
     inside = ((index >= 0) & (index < table_rows))[:, None]
     values = tl.load(table + (index.to(tl.int32) * stride)[:, None] + columns, mask=mask & inside, other=0.0)

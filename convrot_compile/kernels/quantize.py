@@ -167,7 +167,7 @@ def _quantize(
         inverse_rms = tl.rsqrt(_over_row(squares, owner, ROWS, True) / K + eps)
         row_state = inverse_rms, tl.load(rows + row, live, 0), table_rows
     else:
-        row_state = ()
+        row_state = ()  # type: ignore[assignment]
     y0 = _rotate_quarter(y0, c, m0, row_state, modulation, smoothing, GROUP, DOT)
     y1 = _rotate_quarter(y1, c + Q, m1, row_state, modulation, smoothing, GROUP, DOT)
     y2 = _rotate_quarter(y2, c + 2 * Q, m2, row_state, modulation, smoothing, GROUP, DOT)

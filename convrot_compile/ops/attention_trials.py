@@ -41,7 +41,9 @@ def value_format(family: str) -> ValueFormat:
 
 def candidates(family: str, dtype: torch.dtype, fp8: bool) -> list[Kernel]:
     """Each fits the family's shared memory, and with 16-bit inputs compiles for it without spilling registers."""
-    if (not fp8 and dtype == torch.float32) or family.startswith("gfx1"):
+    if family.startswith("gfx1"):
+        tilings = [Tiling(128, 16, 8, 1)]  # 32 keys a step spill under Triton 3.8
+    elif not fp8 and dtype == torch.float32:
         tilings = [Tiling(128, 32, 8, 1)]
     elif family == "sm_90":
         tilings = [Tiling(64, 128, 4, 2)]  # the best of those measured on an H100

@@ -190,7 +190,7 @@ class Matmul(NamedTuple):
             Weight(
                 random.integers(torch.int8, -128, 128, n, k).to(self.code_dtype),
                 random.positive(n, 1) / (74 * k**0.5),  # uniform codes have an RMS of 74, so outputs are near 1
-                self.bias_dtype and random.normal(self.bias_dtype, n),
+                None if self.bias_dtype is None else random.normal(self.bias_dtype, n),
             )
             for _ in range(self.parts)
         ]

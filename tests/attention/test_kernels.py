@@ -77,7 +77,7 @@ def test_long_sequences_are_summarized_in_blocks_and_their_keys_sampled(fp8_devi
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("tiling", [Tiling(64, 128, 4, 1), Tiling(128, 64, 8, 1), Tiling(128, 32, 8, 1)], ids=str)
+@pytest.mark.parametrize("tiling", [Tiling(64, 128, 4, 1), Tiling(128, 64, 8, 1), Tiling(128, 16, 8, 1)], ids=str)
 @pytest.mark.parametrize("keys", [1, 129, 256, 230])  # no loop; steps that are all padding; none; a little
 def test_attention_matches_its_reference(fp8_device, name, tiling, keys):
     operands = attention_trials.Attend(torch.float16, FORMATS[name]).operands(fp8_device, 70, keys)

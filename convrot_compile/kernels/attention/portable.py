@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
 """The attention kernel in plain Triton, for every GPU family. The torch twin is `reference.attend`."""
 
 import triton

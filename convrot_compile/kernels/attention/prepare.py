@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
 """From the qkv output to 8-bit operands, with no float copy between.
 
     q -> RMSNorm -> rope ---------> rotate -> int8, a scale a row

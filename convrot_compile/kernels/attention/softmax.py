@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
 """One tile of the online softmax: the arithmetic that the portable and the Hopper kernels share."""
 
 import triton
