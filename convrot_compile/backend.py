@@ -16,6 +16,7 @@ from .reporting import report
 from .scope import Scope, find_scopes
 from .selection import Site, generic_path, select, some_paths
 
+_RECOMPILE_LIMIT = 64
 _announced: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -31,6 +32,9 @@ convrot.reset = torch_internals.reset_cuda_graphs  # type: ignore[attr-defined] 
 def compile_graph(
     graph: fx.GraphModule, inputs: list[Any], ours: Options, inductors: dict[str, Any]
 ) -> Callable[..., Any]:
+    # Each set of adapters and each further model takes graphs of its own. At the limit, a new model would stay float.
+    if torch_internals.raise_recompile_limit(_RECOMPILE_LIMIT):
+        messages.info(f"raised torch._dynamo.config.recompile_limit from its default to {_RECOMPILE_LIMIT}")
     scopes = find_scopes(inputs)
     if any([diffsynth.make_attention_opaque(), *(_prepare(scope, ours) for scope in scopes)]):
         raise torch_internals.Retrace
@@ -72,9 +76,11 @@ def _prepare(scope: Scope, options: Options) -> bool:
         if any(isinstance(site.module, QuantizedLinear) for site in scope.sites):
             messages.info(f"{report(scope.root).summary}, in place: eager calls use them too, and restore_ goes back")
         convert.warn_about(selection, scope.sites, options)
-    if peft.has_adapters(scope.root):  # each set of adapters takes two graphs, and Dynamo allows eight
-        for start in scope.starts:
-            torch_internals.allow_more_recompiles(start)
+        if cast := [site for site in scope.compiled if hooks.casts_quantized_layer(site.module)]:
+            messages.warn(
+                f"layerwise casting saves nothing on quantized layers, and keeps them from being fused "
+                f"({some_paths(cast)}): leave them out with its skip_modules_pattern"
+            )
     # Each of these sets something that Dynamo guards on, so that blocks which differ in it do not share a graph.
     changed |= convert.apply_run_options(scope.compiled, options)
     changed |= convert.link_siblings(scope.root, scope.compiled)
@@ -91,7 +97,10 @@ def _is_being_trained(linear: nn.Module) -> bool:
 
 
 def _keep_notes(notes: Mapping[Site, dict[str, str | None]], sites: Sequence[Site]) -> None:
-    """A block's graph also serves the blocks like it, and the backend never hears of those."""
+    """A block's graph also serves the blocks like it, and the backend never hears of those.
+
+    Layers that share a graph share one notes object, so they are updated together when it is compiled anew.
+    """
     alike = {(generic_path(site.path), id(getattr(site.module, "notes", None))): new for site, new in notes.items()}
     unseen = {generic_path(site.path): new for site, new in notes.items()}
     for site in sites:

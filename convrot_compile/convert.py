@@ -14,7 +14,7 @@ from .kernels.operands import BITS
 from .layer import FloatLinear, QuantizedLinear, install, leave_float, uninstall
 from .options import Options
 from .reporting import report
-from .selection import ADAPTER, Selection, Site, find_linears, matching, select, some_paths
+from .selection import ADAPTER, Selection, Site, find_linears, matching, select, some_paths, why_not_chosen
 from .weight import QuantizedWeight, quantize_weight
 
 M = TypeVar("M", bound=nn.Module)
@@ -106,14 +106,28 @@ def convert(
 def apply_run_options(sites: Sequence[Site], options: Options) -> bool:
     """The options that also concern layers that are quantized already. True if a layer changed."""
     layers = {site: site.module for site in sites if isinstance(site.module, QuantizedLinear)}
-    if options.bits != 8 and (other := [site for site, layer in layers.items() if BITS[layer.packing] != options.bits]):
-        messages.warn(f"bits={options.bits} does not apply to layers that are quantized already ({some_paths(other)})")
+    ignored = {site: name for site, layer in layers.items() if (name := _comes_too_late(site, layer, options))}
+    for name, late in _by_value(ignored).items():
+        messages.warn(
+            f"{name}={getattr(options, name)!r} does not apply to layers that are quantized already "
+            f"({some_paths(late)}): give it when they are converted, or call restore_ first"
+        )
     if options.compute is None:
         return False
     changed = [layer for layer in layers.values() if layer.compute != options.compute]
     for layer in changed:
         layer.compute = options.compute
     return bool(changed)
+
+
+def _comes_too_late(site: Site, layer: QuantizedLinear, options: Options) -> str | None:
+    """An option that the user has set, and that this layer was converted without."""
+    if matching(options.exclude, site.names) is not None:
+        return "exclude"
+    if why_not_chosen(site, options):
+        return None
+    has = {"bits": BITS[layer.packing], "group_size": layer.group_size, "keep_float": layer.float_copy is not None}
+    return next((name for name in has if getattr(options, name) not in (getattr(Options, name), has[name])), None)
 
 
 def warn_about(selection: Selection, sites: Sequence[Site], options: Options) -> None:
@@ -154,13 +168,14 @@ def link_siblings(root: nn.Module, sites: Sequence[Site]) -> bool:
         if (
             not isinstance(layer, QuantizedLinear)
             or not layer.smooths_input
-            or layer.input_family
             or offloading.elsewhere(layer)  # on disk, its tensors hold garbage, which may well be equal
         ):
             continue
         parent, _, name = site.path.rpartition(".")
         weight = layer.quantized_weight()
         alike = (first for first, other in families[parent] if weight.treats_input_like(other.quantized_weight()))
-        layer.input_family, changed = next(alike, name), True
+        family = next(alike, name)  # anew each time: a sibling may have been reloaded
+        changed |= family != layer.input_family
+        layer.input_family = family
         families[parent].append((layer.input_family, layer))
     return changed

@@ -133,7 +133,9 @@ class QuantizedLinear(nn.Linear):
         return form if self.packing == "int8" else form | {"packing": self.packing}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
-        self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=self.codes.device)).dtype
+        dtype = fn(torch.empty(0, dtype=self.float_dtype, device=self.codes.device)).dtype
+        if dtype in launch.FLOATS:  # not fp8, which layerwise casting uses for storage alone
+            self.float_dtype = dtype
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -22,7 +22,6 @@ class Scope:
     compiled: list[Site]  # those that are compiled with the settings of the graph at hand
     whole_blocks: bool  # no part of a block is compiled by itself
     releasable: set[int]  # ids of the graph's parameters that no other module holds
-    starts: list[nn.Module]  # the modules at which the compiled calls begin
 
 
 def _live_modules(known: Iterable[nn.Module] = ()) -> list[nn.Module]:
@@ -71,7 +70,7 @@ def find_scopes(graph_inputs: Sequence[object]) -> list[Scope]:
             sites = find_linears(root, list(map(torch_internals.unwrap, starts)))
             whole_blocks = any(id(module) in compiled and "attn" in module._modules for module in root.modules())
             ours = [site for site in sites if id(site.module) in compiled]
-            scopes.append(Scope(root, sites, ours, whole_blocks, releasable, starts + around))
+            scopes.append(Scope(root, sites, ours, whole_blocks, releasable))
     # If the user compiled a module around H3, its scope has H3's layers too.
     nested = {id(member) for scope in scopes for member in scope.root.modules() if member is not scope.root}
     return [scope for scope in scopes if id(scope.root) not in nested]

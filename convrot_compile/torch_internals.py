@@ -128,46 +128,42 @@ def _is_compile_wrapper(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__
 
 
-def _context(function: object) -> Any:
+def _backend_call(function: object) -> Settings | None:
     if not (inspect.isfunction(function) and _is_compile_wrapper(function.__code__)):
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return cells["self"].cell_contents
+    return _settings(cells["self"].cell_contents)
 
 
-def _backend_call(function: object) -> Settings | None:
-    return _settings(_context(function))
-
-
-_DEFAULT_RECOMPILE_LIMIT, _RECOMPILE_LIMIT = 8, 64
-_raise_limit = torch._dynamo.config._make_closure_patcher(recompile_limit=_RECOMPILE_LIMIT)  # type: ignore[attr-defined]
-
-
-def _with_more_recompiles() -> Callable[[], None]:
-    return _raise_limit() if torch._dynamo.config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT else lambda: None
-
-
-def allow_more_recompiles(module: nn.Module) -> None:
-    """Raise Dynamo's recompile limit for the duration of this compiled module's calls, unless the user has set it."""
-    for name in ("_compiled_call_impl", "forward"):
-        function = module.__dict__.get(name)
-        context = _context(function) or _context(getattr(function, "__wrapped__", None))
-        if context is not None and _with_more_recompiles not in context.enter_exit_hooks:
-            context.enter_exit_hooks.append(_with_more_recompiles)
+# Where a module keeps the result of torch.compile. accelerate's hooks put `forward` aside under the last name.
+_COMPILED_CALLS = ("_compiled_call_impl", "forward", "_old_forward")
 
 
 def compiled_with(module: nn.Module) -> Settings | None:
     """The backend and keywords of a torch.compile wrapper, or of a module that was compiled in place."""
-    return _backend_call(module.__dict__.get("_compiled_call_impl")) or _backend_call(module.__dict__.get("forward"))
+    return next(filter(None, (_backend_call(vars(module).get(name)) for name in _COMPILED_CALLS)), None)
 
 
 def uncompile(module: nn.Module) -> None:
     """Make a module for which `compiled_with` has an answer run eagerly."""
-    if _backend_call(module.__dict__.get("_compiled_call_impl")):
-        module._compiled_call_impl = None
-    if _backend_call(forward := module.__dict__.get("forward")):
-        wrapped = module._orig_mod.__call__ if isinstance(module, eval_frame.OptimizedModule) else forward.__wrapped__  # type: ignore[union-attr]
-        module.forward = wrapped
+    for name in _COMPILED_CALLS:
+        if _backend_call(compiled := vars(module).get(name)):
+            is_wrapper = isinstance(module, eval_frame.OptimizedModule)
+            eager = unwrap(module).__call__ if is_wrapper else getattr(compiled, "__wrapped__", None)
+            vars(module)[name] = None if name == "_compiled_call_impl" else eager
+
+
+def raise_recompile_limit(limit: int) -> bool:
+    """Raise Dynamo's default limit if the graph being compiled is the last that it allows this function.
+
+    Past it the function runs eagerly, and no backend is asked. A limit that the user has changed is left alone.
+    """
+    compilation = torch._guards.CompileContext.current_compile_id()
+    earlier = (compilation and compilation.frame_compile_id) or 0
+    if torch._dynamo.config.recompile_limit != 8 or earlier < 7:
+        return False
+    torch._dynamo.config.recompile_limit = limit
+    return True
 
 
 def unwrap(module: nn.Module) -> nn.Module:

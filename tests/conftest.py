@@ -31,6 +31,7 @@ def _fresh_state(monkeypatch, tmp_path):
     monkeypatch.setenv("CONVROT_CACHE_DIR", str(tmp_path / "convrot-cache"))
     monkeypatch.setattr(dispatch, "interpreting", lambda: False)
     monkeypatch.setattr(dispatch, "choices", {})
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 8)
     monkeypatch.setattr(messages, "_said", set())
 
 

@@ -185,7 +185,17 @@ def _enable_parallelism(original: _Method, model: Any, *, config: Any, **kwargs:
     parallel.make_traceable(model)
 
 
+def _requires_grad(original: _Method, model: Any, requires_grad: bool = True) -> Any:
+    """torch would raise at the first integer parameter, having changed those before it."""
+    if not _is_quantized(model):
+        return original(model, requires_grad)
+    for parameter in model.parameters():
+        parameter.requires_grad_(requires_grad and parameter.is_floating_point())
+    return model
+
+
 _MODEL_METHODS: dict[str, _Method] = {
+    "requires_grad_": _requires_grad,
     "load_lora_adapter": _load_lora_adapter,
     "unload_lora": _remove_adapters,
     "delete_adapters": _remove_adapters,

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from .. import messages, torch_internals
+from ..layer import QuantizedLinear
 
 _CALLS_FORWARD = "new_forward"  # what any other function here calls is not compiled either
 _METHODS = ("pre_forward", "post_forward", _CALLS_FORWARD)
@@ -59,6 +60,11 @@ def leave_uncompiled() -> None:
         for code in _functions(module):
             if code.co_name in functions:
                 torch_internals.skip_code(code, and_callees=code.co_name != _CALLS_FORWARD)
+
+
+def casts_quantized_layer(module: nn.Module) -> bool:
+    registry = module.__dict__.get("_diffusers_hook")
+    return isinstance(module, QuantizedLinear) and bool(registry and registry.get_hook("layerwise_casting"))
 
 
 def compile_around_caches(root: nn.Module) -> bool:

@@ -28,10 +28,6 @@ def _adapted(root: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((path, module) for path, module in root.named_modules() if "base_layer" in module._modules)
 
 
-def has_adapters(root: nn.Module) -> bool:
-    return any(_adapted(root))
-
-
 def _is_quantized(adapted: Any) -> bool:
     return any(isinstance(module, QuantizedLinear) for module in adapted.base_layer.modules())
 

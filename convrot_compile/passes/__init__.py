@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import fx
 
+from .. import messages, ops
 from ..options import Options
 from ..selection import Site
 from . import attention, in_place, lora, lower, mlp, norm, norm_rope, qkv, residual, swiglu, tidy
@@ -24,12 +25,19 @@ PASSES = (
 )
 
 
+def _has_layers(module: object) -> bool:
+    nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
+    return any(node.target is ops.linear for node in nodes)
+
+
 def rewrite(
     module: fx.GraphModule, options: Options, owners: Mapping[fx.Node, Site]
 ) -> dict[Site, dict[str, str | None]]:
     """Rewrite the graph in place. `owners` maps its inputs to their layers; the result has each layer's notes."""
     rewriter = Rewriter(module.graph, options, owners)
-    if any(str(node.target).startswith("convrot.linear") for node in module.graph.nodes):
+    if any(map(_has_layers, list(module.modules())[1:])):
+        messages.info_once("layers inside a checkpointed or nested region run unfused")
+    if _has_layers(module):
         for each in PASSES:
             if each.name not in options.disable and each.enabled(options):
                 rewriter.current = each.name

@@ -13,7 +13,6 @@ from torch import fx
 
 from .. import messages, ops, torch_internals
 from ..kernels.attention.operands import HEAD_DIM
-from ..ops import attention as _registers_the_ops  # noqa: F401
 from ..ops import dispatch
 from ..ops.launch import FLOATS
 from ..selection import Site, generic_path

@@ -155,7 +155,39 @@ def test_a_module_at_two_paths_is_converted_only_if_both_are_chosen():
 def test_quantizing_twice_keeps_the_codes():
     block = quantize_(models.diffusers_block())
     codes = block.attn.to_q.codes
-    assert quantize_(block, group_size=64).attn.to_q.codes is codes
+    assert quantize_(block).attn.to_q.codes is codes
+
+
+@pytest.mark.parametrize("option", [{"exclude": ["ff.*"]}, {"group_size": 64}, {"keep_float": True}, {"bits": 4}])
+def test_an_option_that_comes_too_late_warns(option):
+    block = quantize_(models.diffusers_block())
+    with pytest.warns(ConvRotWarning, match=f"{next(iter(option))}=.* quantized already .*ff.net.2"):
+        quantize_(block, **option)
+
+
+def test_restore_holds_under_an_offloading_hook(graphs):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    model, x = nn.Sequential(nn.Linear(256, 8)).eval(), torch.randn(2, 256)
+    want, options = model(x), {"include": "*", "keep_float": True}
+    compiled = add_hook_to_module(torch.compile(model, backend="convrot", options=options), ModelHook())
+    assert not torch.equal(compiled(x), want)
+    assert torch.equal(restore_(compiled)(x), want)
+
+
+def test_layerwise_casting_warns_and_does_not_round_the_kept_weights(graphs):
+    model = models.diffusers_model(1)
+    want = model.transformer_blocks[0].attn.to_q.weight.clone()
+    quantize_(model, keep_float=True).enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    block = model.transformer_blocks[0]
+    with pytest.warns(ConvRotWarning, match="layerwise casting saves nothing"):
+        torch.compile(block.attn, backend="convrot")(torch.randn(1, 3, 256))
+    assert torch.equal(restore_(model).transformer_blocks[0].attn.to_q.weight, want)
+
+
+def test_requires_grad_reaches_every_float_parameter():
+    model = quantize_(models.diffusers_model(1)).requires_grad_(True)
+    assert all(parameter.requires_grad == parameter.is_floating_point() for parameter in model.parameters())
 
 
 def test_weights_that_are_not_in_memory_are_refused_before_any_change():

@@ -129,6 +129,14 @@ def test_a_second_model_is_converted_too(graphs, style):
         assert sum(layer.rewritten for layer in convrot_compile.report(model).layers) == 6
 
 
+def test_models_are_converted_beyond_dynamos_default_limit(graphs):
+    for count in range(1, 11):
+        model = nn.Sequential(nn.Linear(256, 8)).eval()
+        torch.compile(model, backend="convrot", options={"include": "*"})(torch.ones(2, 256))
+        assert convrot_compile.report(model).layers[0].rewritten
+        assert torch._dynamo.config.recompile_limit == (8 if count < 8 else 64)  # left alone until it would bite
+
+
 def test_a_float_block_compiled_first_does_not_hide_later_ones(graphs):
     first, inputs, stack, layers = build("diffusers", 2)
     options = {"exclude": ["transformer_blocks.0.*"]}

@@ -87,7 +87,7 @@ def test_quantize_refuses_options_that_only_the_backend_could_honour():
 def test_inductors_options_and_modes_pass_through(graphs):
     model = convrot_compile.quantize_(mlp(), include="*")
     run(model, mode="reduce-overhead")
-    run(model, options={"mode": "max-autotune", "max-autotune": False, "epilogue_fusion": False, "group_size": 64})
+    run(model, options={"mode": "max-autotune", "max-autotune": False, "epilogue_fusion": False, "group_size": 256})
     plain, mixed = graphs.inductor_options
     assert plain == {"triton.cudagraphs": True}
     assert (mixed["triton.cudagraphs"], mixed["max_autotune"], mixed["epilogue_fusion"]) == (True, False, False)

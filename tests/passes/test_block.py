@@ -1,13 +1,16 @@
 """Each pass on the real blocks: what leaves the graph, what arrives, and that the numbers stay."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
 
 import convrot_compile
+from convrot_compile.layer import install
 from convrot_compile.ops import fused
 from convrot_compile.options import FUSIONS
+from convrot_compile.weight import quantize_weight
 from support import models
 from support.oracle import error
 
@@ -111,6 +114,18 @@ def test_the_fused_block_runs_on_the_triton_kernels(graphs, device):
     assert error(run(block, (x, *rest), {}), want) < 0.02
     kernels = {layer.kernel.split()[0] for layer in convrot_compile.report(block).layers if layer.rewritten}
     assert kernels in ({"Triton"}, {"Gluon"})
+
+
+def test_smoothed_siblings_share_their_input_only_while_they_smooth_it_alike(graphs):
+    block, args, keywords = diffusers_case()
+    smoother, layers = torch.rand(256) + 0.5, (block.attn.to_q, block.attn.to_k, block.attn.to_v)
+    for layer in layers:
+        install(layer, dataclasses.replace(quantize_weight(layer.weight), input_scale=smoother.clone()))
+    assert error(run(block, args, keywords), block(*args)) < SAME
+    assert "qkv" in graphs.last.ours
+    layers[0].load_state_dict(layers[0].state_dict() | {"input_scale": (smoother * 9).flip(0).view(torch.int32)})
+    assert error(run(block, args, keywords), block(*args)) < SAME
+    assert "qkv" not in graphs.last.ours
 
 
 def test_with_gradients_the_layers_stay_int8_and_unfused(graphs):

@@ -85,7 +85,7 @@ def main(folder):
     tensor_parallel._SUPPORTED_TP_DEVICES += ("cpu",)
     backend.hand_over = run_as_it_is
     torch._dynamo.config.fail_on_recompile_limit_hit = True
-    dist.init_process_group("gloo")
+    dist.init_process_group("cpu:gloo")  # by that name, diffusers gathers sizes on the CPU in a CUDA build too
     torch.manual_seed(0)
     gc.freeze()  # the backend searches all other objects for the model
     with torch.no_grad():

@@ -110,7 +110,6 @@ def test_a_long_session_stays_compiled(graphs, products):
     assert sum("convrot.qkv" in graph.calls for graph in graphs.rewritten) > 8
     pipe.load_lora_weights(other := make_lora(model, block_paths(model)), adapter_name="turbo")
     assert clip((other, 1.0)) == 0
-    assert torch._dynamo.config.recompile_limit == 8
 
 
 @pytest.mark.parametrize(("way", "padded"), [("blocks", False), ("in_place", True)])
