@@ -31,8 +31,9 @@ def _fresh_state(monkeypatch, tmp_path):
     monkeypatch.setenv("CONVROT_CACHE_DIR", str(tmp_path / "convrot-cache"))
     monkeypatch.setattr(dispatch, "interpreting", lambda: False)
     monkeypatch.setattr(dispatch, "choices", {})
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 8)
     monkeypatch.setattr(messages, "_said", set())
+    with torch._dynamo.config.patch(recompile_limit=8):  # the backend may raise it
+        yield
 
 
 @pytest.fixture
