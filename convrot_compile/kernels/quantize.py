@@ -152,7 +152,7 @@ def _quantize(
         m0, m1 = live[:, None] & (c < K), live[:, None] & (c + Q < K)
         m2, m3 = live[:, None] & (c + 2 * Q < K), live[:, None] & (c + 3 * Q < K)
 
-    if packed is not None:
+    if x is None:  # Triton 3.6 cannot compare `packed`, a tuple that may hold None
         dtype: tl.constexpr = tl.float16 if DOT else tl.float32
         y0 = _int4_quarter(packed, row, live, span * 4 * Q, K, Q, GROUPS, RUN).to(dtype)
         y1 = _int4_quarter(packed, row, live, span * 4 * Q + Q, K, Q, GROUPS, RUN).to(dtype)

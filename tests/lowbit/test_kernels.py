@@ -161,6 +161,8 @@ def test_the_fp8_matmul_and_its_epilogues(device, monkeypatch, dtype, row_scales
 
     if device.type == "cuda" and not has_fp8_instruction(device):
         pytest.skip("needs a GPU with e4m3")
+    if row_scales and device.type == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("this torch scales by row only on a GPU")
     if row_scales and device.type == "cuda":
         dtype = torch.bfloat16  # the only result that CUDA scales by row, and one that the interpreter cannot compute
     monkeypatch.setattr(matmul_fp8, "_CHUNK_ROWS", 16)
